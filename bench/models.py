@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from proxy.demo.fetch import find_or_install_llama_server
 from proxy.paths import cache_folder
+from proxy.tools.demo.fetch import find_or_install_llama_server
 
 ROOT = Path(__file__).resolve().parent.parent
 STAND_IN = ROOT / "tests" / "support" / "paced_backend.py"

@@ -32,26 +32,26 @@ from proxy.api.bodies import Bodies
 from proxy.api.guard import Guard
 from proxy.api.services import Services
 from proxy.api.traffic import Traffic
+from proxy.backends.backend import Facilities
+from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.build import load_catalog
-from proxy.catalog.entries import Catalog
+from proxy.catalog.load_reports import Reports
+from proxy.catalog.models import Catalog
+from proxy.catalog.specs import runs_alike
+from proxy.catalog.watcher import Reloader
+from proxy.concurrency import keep_running
 from proxy.config.values import Address
 from proxy.errors import ApiError, DealerError, shutting_down
 from proxy.kv.cache import KvCache
-from proxy.metrics.collectors import StateCollector
-from proxy.metrics.exposition import scrape
-from proxy.metrics.instruments import Instruments
+from proxy.observe.collectors import StateCollector
+from proxy.observe.event_log import Narrator
+from proxy.observe.exposition import scrape
+from proxy.observe.history import Journal
+from proxy.observe.metrics import Instruments
+from proxy.observe.stderr import StderrHandler, open_standard_streams
 from proxy.paths import state_folder
+from proxy.process.child import Nursery
 from proxy.records import Observer, Reason
-from proxy.runtime.backend import Facilities
-from proxy.runtime.chores import keep_running
-from proxy.runtime.dispatcher import Dispatcher
-from proxy.runtime.journal import Journal
-from proxy.runtime.narrator import Narrator
-from proxy.runtime.process import Nursery
-from proxy.runtime.reloader import Reloader
-from proxy.runtime.reports import Reports
-from proxy.runtime.specs import runs_alike
-from proxy.runtime.stderr import StderrHandler, open_standard_streams
 
 log = logging.getLogger("dealer")
 

@@ -9,7 +9,7 @@ import orjson
 from aiohttp import web
 
 from proxy.api.bodies import parse_object
-from proxy.catalog.entries import Model, Target
+from proxy.catalog.models import Model, Target
 from proxy.config.schema import Parameters
 from proxy.errors import bad_request
 

@@ -7,10 +7,10 @@ import time
 
 from aiohttp import ETag, web
 
+from proxy.api.chat_page_files import STATIC_SUFFIX, PageFile, Source, fetch_page, sources_in
 from proxy.api.guard import OPEN
 from proxy.api.services import Services
 from proxy.errors import BackendError
-from proxy.runtime.page_files import STATIC_SUFFIX, PageFile, Source, fetch_page, sources_in
 
 log = logging.getLogger("dealer")
 

@@ -15,12 +15,12 @@ from aiohttp import web
 
 from proxy.api.responses import json_response
 from proxy.api.services import Services
-from proxy.catalog.entries import Catalog
 from proxy.catalog.inventory import renamings
+from proxy.catalog.models import Catalog
 from proxy.config.load import suggest
 from proxy.errors import ApiError, bad_request, shutting_down
 from proxy.llama.devices import canonical, endpoint
-from proxy.runtime import guardian
+from proxy.process import guardian
 
 _BEAT_SECONDS = 0.5
 # How long the borrower's guardian gets to end a process that cannot be watched from here.

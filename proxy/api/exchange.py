@@ -12,12 +12,12 @@ from proxy.api import headers
 from proxy.api.calls import Call
 from proxy.api.endings import after_backend_error, error_from_body, opening_event
 from proxy.api.reply import ClientGone, Reply
+from proxy.backends.backend import Backend
+from proxy.backends.dispatcher import LOAD_FAILED, Dispatcher, Lease
 from proxy.errors import ApiError
 from proxy.llama.connection import Response, Unreachable
-from proxy.llama.timings import usage_of_body
+from proxy.llama.usage import usage_of_body
 from proxy.records import Observer, Outcome, RequestRecord, Usage
-from proxy.runtime.backend import Backend
-from proxy.runtime.dispatcher import LOAD_FAILED, Dispatcher, Lease
 
 GENERATING_ROUTES = frozenset(
     ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")

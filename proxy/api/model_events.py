@@ -13,7 +13,7 @@ from proxy.api import headers
 from proxy.api.endings import data_event
 from proxy.api.models import status_of
 from proxy.api.services import Services
-from proxy.runtime.listing import offered_names
+from proxy.catalog.listing import offered_names
 
 _TICK_SECONDS = 0.25
 

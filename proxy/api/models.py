@@ -12,11 +12,11 @@ from aiohttp import web
 from proxy.api.responses import json_response
 from proxy.api.services import Services
 from proxy.api.upstream import look
-from proxy.catalog.entries import Model
+from proxy.catalog.listing import Listing, offered_names
+from proxy.catalog.metadata import Traits
+from proxy.catalog.models import Model
 from proxy.errors import bad_request
 from proxy.records import Reason
-from proxy.runtime.listing import Listing, offered_names
-from proxy.runtime.traits import Traits
 from proxy.scheduler.state import Phase, State
 
 _STARTED = int(time.time())

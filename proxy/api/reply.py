@@ -15,7 +15,7 @@ from proxy.api.endings import failure_events
 from proxy.api.responses import error_response
 from proxy.config.schema import Timeouts
 from proxy.errors import ApiError
-from proxy.llama.sse import StreamWatcher
+from proxy.llama.stream import StreamWatcher
 
 # These may answer with something other than JSON, which leading spaces would spoil.
 _OPAQUE_ROUTES = ("/v1/audio/", "/upstream/")

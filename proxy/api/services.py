@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from proxy.api.bodies import Bodies
 from proxy.api.traffic import Traffic
-from proxy.catalog.entries import Catalog, Target
-from proxy.runtime.dispatcher import Dispatcher
-from proxy.runtime.journal import Journal
-from proxy.runtime.reloader import Reloader
+from proxy.backends.dispatcher import Dispatcher
+from proxy.catalog.models import Catalog, Target
+from proxy.catalog.watcher import Reloader
+from proxy.observe.history import Journal
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from proxy.api.responses import json_response
 from proxy.api.services import Services
 from proxy.api.status_snapshot import Snapshot
 from proxy.errors import bad_request
-from proxy.runtime.journal import Entry
-from proxy.runtime.logbook import LINES_KEPT, PROXY
+from proxy.observe.history import Entry
+from proxy.observe.log_buffer import LINES_KEPT, PROXY
 
 _USAGE_FIGURES = (
     *("prompt_tokens", "cached_tokens", "generated_tokens"),

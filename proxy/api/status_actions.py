@@ -13,10 +13,10 @@ from aiohttp import web
 from proxy.api.services import Services
 from proxy.api.status_snapshot import Snapshot
 from proxy.api.status_waits import joined, leaving, replies_by_launch
-from proxy.catalog.entries import Model
+from proxy.backends.dispatcher import Lease
+from proxy.catalog.models import Model
 from proxy.errors import ApiError, bad_request
 from proxy.records import Reason
-from proxy.runtime.dispatcher import Lease
 
 Steps = AsyncIterator[dict[str, Any]]
 

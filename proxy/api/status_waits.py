@@ -8,7 +8,7 @@ from typing import Any
 from proxy.records import Reason
 from proxy.scheduler.placement import Option, cheapest_option, options, pinned_among
 from proxy.scheduler.state import Instance, ModelSpec, Phase, State
-from proxy.scheduler.turns import yields_at
+from proxy.scheduler.timeslice import yields_at
 
 
 def replies_by_launch(state: State) -> Counter[int]:

@@ -10,11 +10,11 @@ from aiohttp import web
 
 from proxy.api.calls import Call
 from proxy.api.exchange import Exchange, backend_error
+from proxy.backends.backend import Backend
+from proxy.backends.dispatcher import Dispatcher
 from proxy.config.schema import Timeouts
 from proxy.errors import ApiError
 from proxy.records import Observer
-from proxy.runtime.backend import Backend
-from proxy.runtime.dispatcher import Dispatcher
 
 _RATE_WINDOW_TICKS = 10
 _LAST_BYTES_SECONDS = 1  # what a dead backend had sent is still passed on

@@ -12,7 +12,7 @@ from proxy.api.bodies import parse_object
 from proxy.api.calls import Call
 from proxy.api.exchange import GENERATING_ROUTES, backend_error
 from proxy.api.services import Services
-from proxy.catalog.entries import Model
+from proxy.catalog.models import Model
 from proxy.errors import ApiError, bad_request
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from proxy.catalog.entries import Catalog, Deployment, Model, backend_environment
 from proxy.catalog.inventory import Inventory
+from proxy.catalog.models import Catalog, Deployment, Model, backend_environment
 from proxy.catalog.names import name_targets
 from proxy.catalog.usable import check_usable
 from proxy.config.load import ConfigFile, suggest

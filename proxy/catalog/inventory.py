@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from proxy.catalog.entries import backend_environment
+from proxy.catalog.models import backend_environment
 from proxy.llama.binary import Device, list_devices
 from proxy.llama.claims import UNKNOWN_CARDS
 from proxy.llama.devices import MASK_VARIABLES, canonical, family_and_number, is_remote

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from proxy.catalog.entries import Model, Target
+from proxy.catalog.models import Model, Target
 from proxy.config.load import suggest
 from proxy.config.schema import Config, Parameters
 from proxy.errors import KeyPath, SettingError

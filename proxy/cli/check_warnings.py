@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 
-from proxy.catalog.entries import Catalog, Model
+from proxy.catalog.models import Catalog, Model
 from proxy.catalog.names import some_of
+from proxy.catalog.preflight import missing_files
+from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.config.schema import GIB
 from proxy.llama.devices import is_cpu, is_remote
-from proxy.runtime.preflight import missing_files
-from proxy.runtime.specs import card_sizes_of, specs_of
 from proxy.scheduler.placement import can_coexist
 
 

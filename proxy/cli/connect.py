@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from proxy.remote import DEFAULT_URL, Remote
+from proxy.tools.proxy_client import DEFAULT_URL, Remote
 
 _USUAL_CONFIG = Path("config.yaml")
 

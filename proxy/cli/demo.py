@@ -5,9 +5,9 @@ import json
 import socket
 from pathlib import Path
 
-from proxy.demo.fetch import fetch_model, find_or_install_llama_server
-from proxy.demo.layout import ALL, PAIR, SOLO, configuration
 from proxy.paths import cache_folder
+from proxy.tools.demo.fetch import fetch_model, find_or_install_llama_server
+from proxy.tools.demo.layout import ALL, PAIR, SOLO, configuration
 
 _USUAL_PORT = 8080
 

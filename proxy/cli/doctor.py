@@ -6,10 +6,10 @@ import math
 
 from proxy.catalog.build import load_catalog
 from proxy.cli.options import add_config_option
-from proxy.doctor.examine import Report, examine
-from proxy.doctor.findings import Check, Finding, Severity
-from proxy.doctor.render import as_json, show
 from proxy.errors import DealerError
+from proxy.tools.doctor.examine import Report, examine
+from proxy.tools.doctor.findings import Check, Finding, Severity
+from proxy.tools.doctor.render import as_json, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

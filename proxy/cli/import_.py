@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from proxy.importers.convert import convert
+from proxy.tools.importers.convert import convert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

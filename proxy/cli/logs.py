@@ -11,7 +11,7 @@ from proxy.cli.connect import add_remote_options, remote_of
 from proxy.cli.options import add_config_option
 from proxy.cli.terminal import add_json_option, harmless
 from proxy.errors import ApiError, DealerError
-from proxy.remote import Remote
+from proxy.tools.proxy_client import Remote
 
 _PAUSE_SECONDS = 0.2
 

@@ -9,16 +9,16 @@ from collections import defaultdict
 from typing import Any
 
 from proxy.catalog.build import load_catalog
-from proxy.catalog.entries import Catalog
+from proxy.catalog.listing import Listing, offered_names
+from proxy.catalog.load_reports import Reports
+from proxy.catalog.metadata import Traits
+from proxy.catalog.models import Catalog
 from proxy.cli.options import add_config_option
 from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.errors import DealerError
 from proxy.paths import state_folder
-from proxy.remote import Remote
-from proxy.runtime.listing import Listing, offered_names
-from proxy.runtime.reports import Reports
-from proxy.runtime.traits import Traits
+from proxy.tools.proxy_client import Remote
 
 _PROVIDER = "llama-dealer"
 _KEY_VARIABLE = "DEALER_API_KEY"

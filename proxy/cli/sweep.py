@@ -6,22 +6,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from proxy.catalog.build import load_catalog
-from proxy.catalog.entries import Model
+from proxy.catalog.models import Model
 from proxy.cli.options import add_config_option
 from proxy.config.load import read_text
-from proxy.doctor.usage import check_flags, parse_help
 from proxy.errors import DealerError
 from proxy.llama.binary import ask
 from proxy.llama.flags import is_llama_server
-from proxy.remote import Remote
-from proxy.sweep import plan
-from proxy.sweep.axes import Axis, Spellings, env_axis, flag_axes, refuse_clashes
-from proxy.sweep.contest import Rules
-from proxy.sweep.context import STEP
-from proxy.sweep.results import Goal
-from proxy.sweep.session import TRAINED, Order, Session
-from proxy.sweep.variants import Grid
-from proxy.sweep.workload import BUILT_IN_PROMPT, Workload
+from proxy.tools.doctor.usage import check_flags, parse_help
+from proxy.tools.proxy_client import Remote
+from proxy.tools.sweep import plan
+from proxy.tools.sweep.axes import Axis, Spellings, env_axis, flag_axes, refuse_clashes
+from proxy.tools.sweep.contest import Rules
+from proxy.tools.sweep.context import STEP
+from proxy.tools.sweep.results import Goal
+from proxy.tools.sweep.session import TRAINED, Order, Session
+from proxy.tools.sweep.variants import Grid
+from proxy.tools.sweep.workload import BUILT_IN_PROMPT, Workload
 
 _SHARED = {"model", "vary"}  # words that may follow --vary, though the sweep has them too
 _EXAMPLES = """\

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from proxy.catalog.entries import Deployment, Model
+from proxy.catalog.models import Deployment, Model
 from proxy.config.schema import KvSettings
 from proxy.kv.carrier import Carrier
 from proxy.kv.identity import declared_key, digest

@@ -16,7 +16,7 @@ from proxy.scheduler.state import (
     State,
     Ticket,
 )
-from proxy.scheduler.turns import load_seconds, turn_end, yields_at
+from proxy.scheduler.timeslice import load_seconds, turn_end, yields_at
 
 CONVERSATIONS_PER_COPY = 256
 MAX_BACKOFF_SECONDS = 300

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from proxy.records import Reason
-from proxy.scheduler import events, turns
+from proxy.scheduler import events, timeslice
 from proxy.scheduler.assignment import Assignment
 from proxy.scheduler.commands import Command, Refusal
 from proxy.scheduler.placement import cheapest_option, option_cost
@@ -76,7 +76,7 @@ class Scheduler:
         elif event.model not in state.models:
             step.refuse(ticket, Refusal.REMOVED, _removed(event.model))
         elif event.reason is Reason.REQUEST:
-            turns.note_request(state, event.model, now)
+            timeslice.note_request(state, event.model, now)
 
     def _released(self, ticket_id: int, now: float) -> None:
         state = self.state
@@ -86,7 +86,7 @@ class Scheduler:
             instance.last_used = now
             if ticket.reason is Reason.REQUEST and instance.phase is Phase.READY:
                 state.history(ticket.model).failures.pop(instance.placement.group, None)
-                turns.note_reply(state, instance, now)
+                timeslice.note_reply(state, instance, now)
         elif ticket_id in state.waiting:
             state.dequeue(state.waiting[ticket_id])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from proxy.scheduler.state import Instance, ModelSpec, Placement, State
-from proxy.scheduler.turns import load_seconds
+from proxy.scheduler.timeslice import load_seconds
 
 
 @dataclass(frozen=True)

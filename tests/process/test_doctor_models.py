@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from proxy.doctor.bandwidth import bandwidth_of
+from proxy.tools.doctor.bandwidth import bandwidth_of
 from tests.support import gguf_files
 from tests.support.patient import Patient, model
 from tests.support.sysfs import GIB

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.runtime.guardian import start_tick
+from proxy.process.guardian import start_tick
 from tests.support.dealer import eventually, is_alive
 from tests.support.sweeping import QUICK, backend, configure, finish, rows, sweep, sweeping
 

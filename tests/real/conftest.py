@@ -5,9 +5,9 @@ import os
 import pytest
 from playwright.sync_api import sync_playwright
 
-from proxy.demo.fetch import find_or_install_llama_server
 from proxy.llama.binary import list_devices
 from proxy.paths import cache_folder
+from proxy.tools.demo.fetch import find_or_install_llama_server
 from tests.support.models import kept_models
 from tests.support.programs import lacking, need
 

@@ -8,8 +8,8 @@ import tempfile
 import pytest
 
 from proxy.catalog.build import load_catalog
-from proxy.importers.convert import convert
-from proxy.importers.preset_options import option_words
+from proxy.tools.importers.convert import convert
+from proxy.tools.importers.preset_options import option_words
 
 QUICK = "-t 1 -c 256 --no-warmup --fit off -lv 4"
 

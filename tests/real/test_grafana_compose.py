@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from proxy.config.schema import Timeouts
-from proxy.demo.conda import install
 from proxy.paths import cache_folder
+from proxy.tools.demo.conda import install
 from tests.support.grafana import GRAFANA
 
 COMPOSE_VERSION = "5.5.1"

@@ -11,8 +11,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from proxy.demo import smol
-from proxy.demo.once import made_once
+from proxy.tools.demo import smol
+from proxy.tools.demo.once import made_once
 
 
 def kept_models(parent: Path) -> Path:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from proxy.gpu.probe import Probe
+from proxy.gpu.sensors import Probe
 from proxy.llama.binary import Device
 from proxy.records import CardReading
 from tests.support.sysfs import GIB, Machine, four_cards, write

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from proxy.gpu import nvidia
-from proxy.gpu.probe import Probe
+from proxy.gpu.sensors import Probe
 from proxy.records import CardReading
 from tests.support.sysfs import GIB, Machine
 

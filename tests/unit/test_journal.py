@@ -1,5 +1,5 @@
+from proxy.observe.history import REQUESTS_KEPT, SPANS_KEPT, Journal
 from proxy.records import Outcome, Reason, RequestRecord, Tenure, Usage
-from proxy.runtime.journal import REQUESTS_KEPT, SPANS_KEPT, Journal
 
 
 def test_old_requests_are_forgotten_but_still_counted():

@@ -1,8 +1,8 @@
 import pytest
 
-from proxy.catalog.entries import Deployment
-from proxy.runtime import prefetch
-from proxy.runtime.server import load_patience
+from proxy.backends import prefetch
+from proxy.backends.server import load_patience
+from proxy.catalog.models import Deployment
 
 GIB = 1 << 30
 

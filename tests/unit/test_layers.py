@@ -5,15 +5,17 @@ import proxy
 
 # Each row imports only from the rows above it.
 ROWS = [
-    "errors records paths",
-    "config",
-    "llama remote",
-    "catalog scheduler gpu",
+    "errors records paths text concurrency",
+    "config process scheduler",
+    "llama",
+    "gpu",
+    "catalog",
     "kv",
-    "runtime",
-    "metrics api",
+    "backends",
+    "observe",
+    "api",
     "app",
-    "demo doctor sweep importers",
+    "tools",
     "cli",
     "__main__ __init__",
 ]

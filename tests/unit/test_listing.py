@@ -1,7 +1,7 @@
 from proxy.catalog.build import build_catalog
+from proxy.catalog.listing import Listing
+from proxy.catalog.load_reports import Reports
 from proxy.config.schema import Config
-from proxy.runtime.listing import Listing
-from proxy.runtime.reports import Reports
 from tests.support.gguf_files import write_gguf
 
 

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from proxy.catalog.build import load_catalog
+from proxy.catalog.load_reports import Reports
 from proxy.cli import opencode
 from proxy.errors import DealerError
 from proxy.paths import state_folder
-from proxy.runtime.reports import Reports
 from tests.support.gguf_files import write_gguf
 
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from proxy.errors import ApiError, DealerError
-from proxy.remote import NotRunning, Remote
+from proxy.tools.proxy_client import NotRunning, Remote
 from tests.support.dealer import free_port
 
 

@@ -5,8 +5,9 @@ import os
 import threading
 from types import SimpleNamespace
 
-from proxy.runtime import process, telemetry
-from proxy.runtime.chores import keep_running
+from proxy.backends import telemetry
+from proxy.concurrency import keep_running
+from proxy.process import child as process
 
 
 async def test_a_process_that_cannot_be_signalled_is_waited_for_and_named(monkeypatch, caplog):

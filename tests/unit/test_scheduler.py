@@ -2,7 +2,7 @@ import math
 
 from proxy.scheduler import events
 from proxy.scheduler.state import Policy
-from proxy.scheduler.turns import hold_seconds
+from proxy.scheduler.timeslice import hold_seconds
 from tests.support.rig import Rig
 
 

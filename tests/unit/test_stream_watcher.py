@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.llama.output import OutputReader
-from proxy.llama.sse import StreamWatcher
-from proxy.llama.timings import usage_of_body
+from proxy.llama.log import OutputReader
+from proxy.llama.stream import StreamWatcher
+from proxy.llama.usage import usage_of_body
 from proxy.records import Usage
 
 TIMINGS = {

@@ -9,10 +9,10 @@ import yaml
 from proxy.catalog.build import load_catalog
 from proxy.cli import sweep as command
 from proxy.errors import DealerError
-from proxy.sweep import plan
-from proxy.sweep.axes import Spellings, env_axis, flag_axes
-from proxy.sweep.paste import as_configuration
-from proxy.sweep.variants import Grid
+from proxy.tools.sweep import plan
+from proxy.tools.sweep.axes import Spellings, env_axis, flag_axes
+from proxy.tools.sweep.paste import as_configuration
+from proxy.tools.sweep.variants import Grid
 
 CONFIG = """
 fragments: {common: --jinja --poll 50}

@@ -7,13 +7,13 @@ import pytest
 
 from proxy.errors import DealerError
 from proxy.records import Usage
-from proxy.sweep.contest import Contest, Rules
-from proxy.sweep.context import largest_context
-from proxy.sweep.journal import NAME, Journal, default_folder
-from proxy.sweep.noise import chance_of_gap, tail
-from proxy.sweep.results import Goal, Launch, Result, Sample
-from proxy.sweep.sensors import is_pipelined
-from proxy.sweep.sheet import _cell
+from proxy.tools.sweep.contest import Contest, Rules
+from proxy.tools.sweep.context import largest_context
+from proxy.tools.sweep.journal import NAME, Journal, default_folder
+from proxy.tools.sweep.noise import chance_of_gap, tail
+from proxy.tools.sweep.results import Goal, Launch, Result, Sample
+from proxy.tools.sweep.sensors import is_pipelined
+from proxy.tools.sweep.sheet import _cell
 
 
 def sample(speed):

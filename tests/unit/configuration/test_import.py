@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.config.shell import split_command
-from proxy.importers.preset_options import option_words
-from proxy.importers.swap_file import SwapGroup, SwapMatrix
-from proxy.importers.swap_macros import Macros
-from proxy.importers.swap_routing import by_groups, by_matrix
+from proxy.tools.importers.preset_options import option_words
+from proxy.tools.importers.swap_file import SwapGroup, SwapMatrix
+from proxy.tools.importers.swap_macros import Macros
+from proxy.tools.importers.swap_routing import by_groups, by_matrix
 
 SWAP = """
 healthCheckTimeout: 900

@@ -1,0 +1,131 @@
+"""Takes the chat page's files from a llama-server that has no model and sees no card."""
+
+import asyncio
+import gzip
+import re
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urljoin
+
+import aiohttp
+import xxhash
+
+from proxy.catalog.models import Catalog
+from proxy.errors import BackendError
+from proxy.llama import flags
+from proxy.llama.binary import find_program
+from proxy.llama.client import BackendClient
+from proxy.llama.connection import Response
+from proxy.process.child import Nursery, Process, describe_exit
+
+# No route of llama-server's API ends like this.
+STATIC_SUFFIX = r"\.(?:m?js|css|html|json|webmanifest|wasm|svg|png|ico|webp|jpg|woff2?|ttf)"
+_MENTION = re.compile(rf"""["'`(}}]([\w./@~-]{{1,200}}{STATIC_SUFFIX})["'`)?#]""".encode())
+# It lists every file of a later build, but is not served: it would answer for /ui as well.
+_SERVICE_WORKER = "/sw.js"
+_KEPT_HEADERS = ("Content-Type", "Cross-Origin-Embedder-Policy", "Cross-Origin-Opener-Policy")
+_PATIENCE_SECONDS = 30
+_NO_CARDS = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "ROCR_VISIBLE_DEVICES": "-1",
+    "MUSA_VISIBLE_DEVICES": "-1",
+    "GGML_VK_VISIBLE_DEVICES": "",  # here -1 is an error
+    "ONEAPI_DEVICE_SELECTOR": "*:cpu",
+}
+
+
+@dataclass(frozen=True)
+class PageFile:
+    gzipped: bytes
+    headers: dict[str, str]
+    digest: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """Equal to another for as long as the binary stays the same."""
+
+    launcher: tuple[str, ...]
+    env: dict[str, str]
+    built: tuple[int, int, int]
+
+
+def sources_in(catalog: Catalog) -> list[Source]:
+    """The llama-server binaries of the configuration, in its order. Blocks."""
+    sources: dict[tuple[str, ...], Source] = {}
+    for model in catalog.models.values():
+        if not model.settings.is_llama:
+            continue
+        line = model.deployments[0].command_line()
+        launcher = tuple(word for word in line.launcher if not flags.is_assignment(word))
+        if launcher in sources or not flags.is_llama_server(launcher[-1]):
+            continue
+        # A command that names no model is a wrapper, which would load its own.
+        program = find_program(launcher[-1], line.env)
+        if program and line.has(flags.MODEL, flags.HF_REPO, flags.MODEL_URL):
+            env = {name: value for name, value in line.env.items() if not name.startswith("LLAMA_")}
+            stat = program.stat()
+            built = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+            sources[launcher] = Source(launcher, env | _NO_CARDS, built)
+    return list(sources.values())
+
+
+async def fetch_page(source: Source, nursery: Nursery) -> dict[str, PageFile]:
+    """The files by path, beginning with /. Raises BackendError. The server is gone afterwards."""
+    nursery.folder.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=nursery.folder) as folder:
+        socket = Path(folder, "s.sock")
+        argv = [*source.launcher, "--host", str(socket), "--device", "none"]
+        # An empty cache, or it would take the models there for its own.
+        process = Process(argv, source.env | {"LLAMA_CACHE": folder}, nursery, lambda _: None)
+        client = BackendClient(socket)
+        files, ended = asyncio.create_task(_crawl(client)), asyncio.create_task(process.wait())
+        try:
+            await asyncio.wait(
+                [files, ended], timeout=_PATIENCE_SECONDS, return_when="FIRST_COMPLETED"
+            )
+            if files.done():
+                return files.result()
+            if ended.done():
+                raise BackendError(f"it needs a model to run ({describe_exit(ended.result())})")
+            raise BackendError(f"it did not answer within {_PATIENCE_SECONDS} s")
+        except (aiohttp.ClientError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise BackendError(f"its answer was broken ({type(error).__name__})") from None
+        finally:
+            files.cancel()
+            ended.cancel()
+            await process.stop(grace=1)
+
+
+async def _crawl(client: BackendClient) -> dict[str, PageFile]:
+    """File names differ from build to build, so this asks for whatever the files mention."""
+    await client.wait_until_healthy("/health")
+    files: dict[str, PageFile] = {}
+    wanted, seen = ["/", _SERVICE_WORKER], {"/", _SERVICE_WORKER}
+    for path in wanted:
+        async with await client.send("GET", path, None, {"Accept-Encoding": "gzip"}) as response:
+            body = await response.read()
+        if path == "/" and (response.status, response.content_type) != (200, "text/html"):
+            raise BackendError("it was built without one")
+        if response.status == 200:
+            files[path], mentioned = await asyncio.to_thread(_take, path, response, body)
+            wanted += mentioned - seen
+            seen |= mentioned
+    files.pop(_SERVICE_WORKER, None)
+    return files
+
+
+def _take(path: str, response: Response, body: bytes) -> tuple[PageFile, set[str]]:
+    if response.headers.get("Content-Encoding") == "gzip":
+        gzipped, body = body, gzip.decompress(body)
+    else:
+        gzipped = gzip.compress(body, compresslevel=4)
+    headers = {name: response.headers[name] for name in _KEPT_HEADERS if name in response.headers}
+    # A script may name a file relative to itself or to the page.
+    names = {match[1].decode() for match in _MENTION.finditer(body)}
+    paths = {urljoin(base, name) for name in names for base in ("/", path)}
+    own = {p for p in paths if p.startswith("/") and not p.startswith("//")}
+    return PageFile(gzipped, headers, xxhash.xxh3_64_hexdigest(body)), own

@@ -1,0 +1,132 @@
+"""Metrics that are read from the proxy's present state at each scrape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from proxy.backends.dispatcher import Dispatcher
+from proxy.scheduler.state import Phase
+
+Rows = Iterable[tuple[Sequence[str], float | None]]
+LiveRates = Callable[[], Mapping[tuple[str, str], float]]
+
+# By the field of CardReading, and of KvStats, that feeds them.
+_SENSORS = {
+    "vram_used": ("card_vram_used_bytes", "Memory in use on the card."),
+    "vram_total": ("card_vram_size_bytes", "The card's memory."),
+    "busy": ("card_busy_ratio", "The card's load."),
+    "watts": ("card_power_watts", "The card's power draw."),
+    "celsius": ("card_temperature_celsius", "The card's temperature."),
+}
+_KV_TOTALS = {
+    "hits": ("kv_hits", "Restored conversations that the next reply reused."),
+    "misses": ("kv_misses", "Saved conversations that came back and were prefilled."),
+    "saves": ("kv_saves", "Conversations saved."),
+    "tokens_saved": ("kv_saved_tokens", "Prompt tokens that a restore spared."),
+    "seconds_saved": ("kv_saved_seconds", "Prefill time that a restore spared, estimated."),
+    "save_seconds": ("kv_save_seconds", "Time spent saving."),
+    "restore_seconds": ("kv_restore_seconds", "Time spent restoring."),
+}
+
+
+class StateCollector(Collector):
+    def __init__(self, dispatcher: Dispatcher, live_rates: LiveRates) -> None:
+        self._dispatcher = dispatcher
+        self._live_rates = live_rates
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._models()
+        yield from self._cards()
+        yield from self._snapshots()
+
+    def _models(self) -> Iterator[Metric]:
+        state, models = self._dispatcher.scheduler.state, self._dispatcher.catalog.models
+        running = Counter(ticket.model for ticket, _ in state.leases.values())
+        copies = Counter((i.spec.name, i.phase) for i in state.instances.values())
+        yield _gauge(
+            "queued_requests",
+            "Requests that wait for cards or a load.",
+            "model",
+            (([m], len(state.queues.get(m, ()))) for m in models),
+        )
+        yield _gauge(
+            "running_requests",
+            "Requests at a backend.",
+            "model",
+            (([m], running[m]) for m in models),
+        )
+        yield _gauge(
+            "backends",
+            "The model's backends in each state; all are 0 while it is unloaded.",
+            "model state",
+            (([m, phase], copies[m, phase]) for m in models for phase in Phase),
+        )
+        yield _gauge(
+            "live_tokens_per_second",
+            "Recent output speed of the replies that are streaming now, estimated from events.",
+            "model group",
+            self._live_rates().items(),
+        )
+        layers = {
+            (b.tenure.model, b.tenure.group): b.layers
+            for b in self._dispatcher.backends.values()
+            if b.layers
+        }
+        on_gpu = ((labels, counts[0]) for labels, counts in layers.items())
+        yield _gauge("gpu_layers", "Layers of a loaded model on a GPU.", "model group", on_gpu)
+        in_all = ((labels, counts[1]) for labels, counts in layers.items())
+        yield _gauge("model_layers", "Layers of a loaded model in all.", "model group", in_all)
+
+    def _cards(self) -> Iterator[Metric]:
+        tenures = [backend.tenure for backend in self._dispatcher.backends.values()]
+        owners = Counter((card, t.model, t.group) for t in tenures for card in t.cards)
+        yield _gauge(
+            "card_owner",
+            "1 for each model that holds the card.",
+            "card model group",
+            owners.items(),
+        )
+        counts = Counter(card for card, _, _ in owners)
+        yield _gauge(
+            "card_owners",
+            "How many models hold the card; 0 while it is free.",
+            "card",
+            (([card], counts[card]) for card in self._dispatcher.catalog.cards),
+        )
+        telemetry = self._dispatcher.facilities.telemetry
+        for field, (name, text) in _SENSORS.items():
+            readings = telemetry.readings.items()
+            yield _gauge(name, text, "card", (([c], getattr(r, field)) for c, r in readings))
+        by_card = (([card], joules) for card, joules in telemetry.card_joules.items())
+        yield _counter("card_energy_joules", "Energy that the card used.", "card", by_card)
+        yield _counter(
+            "energy_joules",
+            "Energy that cards used while the model held them, idle time included.",
+            "model group",
+            telemetry.model_joules.items(),
+        )
+
+    def _snapshots(self) -> Iterator[Metric]:
+        kv, models = self._dispatcher.facilities.kv, self._dispatcher.catalog.models
+        carried = [name for name, model in models.items() if model.settings.is_llama]
+        for field, (name, text) in _KV_TOTALS.items():
+            rows = (([m], getattr(kv.stats[m], field) if m in kv.stats else 0) for m in carried)
+            yield _counter(name, text, "model", rows)
+        yield _gauge("kv_disk_bytes", "Disk that snapshots take.", "", [([], kv.disk_bytes)])
+
+
+def _gauge(name: str, text: str, labels: str, rows: Rows) -> Metric:
+    return _filled(GaugeMetricFamily(f"dealer_{name}", text, labels=labels.split()), rows)
+
+
+def _counter(name: str, text: str, labels: str, rows: Rows) -> Metric:
+    return _filled(CounterMetricFamily(f"dealer_{name}", text, labels=labels.split()), rows)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+    for labels, value in rows:
+        if value is not None:
+            family.add_metric([str(label) for label in labels], value)
+    return family

@@ -1,0 +1,1 @@
+"""Starts commands, and ends them with everything that they started."""

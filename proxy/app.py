@@ -35,22 +35,22 @@ from proxy.api.traffic import Traffic
 from proxy.backends.backend import Facilities
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.build import load_catalog
-from proxy.catalog.load_reports import Reports
+from proxy.catalog.load_reports import LoadReports
 from proxy.catalog.models import Catalog
 from proxy.catalog.specs import runs_alike
-from proxy.catalog.watcher import Reloader
+from proxy.catalog.watcher import ConfigWatcher
 from proxy.concurrency import keep_running
 from proxy.config.values import Address
 from proxy.errors import ApiError, DealerError, shutting_down
 from proxy.kv.cache import KvCache
 from proxy.observe.collectors import StateCollector
-from proxy.observe.event_log import Narrator
+from proxy.observe.event_log import EventLog
 from proxy.observe.exposition import scrape
 from proxy.observe.history import Journal
-from proxy.observe.metrics import Instruments
+from proxy.observe.metrics import Metrics
 from proxy.observe.stderr import StderrHandler, open_standard_streams
 from proxy.paths import state_folder
-from proxy.process.child import Nursery
+from proxy.process.child import Supervisor
 from proxy.records import Observer, Reason
 
 log = logging.getLogger("dealer")
@@ -82,24 +82,26 @@ def serve(config_path: Path, on_ready: Callable[[str], None] | None = None) -> N
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
-    reloader = Reloader(config_path)
+    reloader = ConfigWatcher(config_path)
     catalog = load_catalog(config_path)
 
-    async def run(nursery: Nursery) -> None:
-        await _Proxy(catalog, reloader, nursery).run(on_ready)
+    async def run(supervisor: Supervisor) -> None:
+        await _Proxy(catalog, reloader, supervisor).run(on_ready)
 
-    with Nursery() as nursery:
-        uvloop.run(run(nursery))
+    with Supervisor() as supervisor:
+        uvloop.run(run(supervisor))
 
 
 class _Proxy:
-    def __init__(self, catalog: Catalog, reloader: Reloader, nursery: Nursery) -> None:
+    def __init__(self, catalog: Catalog, reloader: ConfigWatcher, supervisor: Supervisor) -> None:
         kv = KvCache(catalog.config.kv_cache)
-        self._facilities = facilities = Facilities(catalog, nursery, kv, Reports(state_folder()))
-        log.addHandler(facilities.logbook)
-        self._instruments = Instruments()
+        self._facilities = facilities = Facilities(
+            catalog, supervisor, kv, LoadReports(state_folder())
+        )
+        log.addHandler(facilities.log_buffer)
+        self._instruments = Metrics()
         journal = Journal()
-        observers: list[Observer] = [self._instruments, facilities.telemetry, journal, Narrator()]
+        observers: list[Observer] = [self._instruments, facilities.telemetry, journal, EventLog()]
         self._dispatcher = Dispatcher(facilities, observers)
         self._traffic = Traffic(self._dispatcher, observers)
         state = StateCollector(self._dispatcher, self._traffic.live_rates)
@@ -116,7 +118,7 @@ class _Proxy:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_stop_signal, number)
         self._instruments.configure(facilities.catalog)
-        await facilities.telemetry.watch(facilities.catalog)
+        await facilities.telemetry.watch(facilities.catalog.cards, facilities.catalog.devices)
         runner = web.AppRunner(
             self._application(), access_log=None, handler_cancellation=True, shutdown_timeout=1
         )
@@ -160,7 +162,7 @@ class _Proxy:
         self._facilities.kv.settings = catalog.config.kv_cache
         self._dispatcher.reconfigure(catalog)
         self._preload(before)
-        await self._facilities.telemetry.watch(catalog)
+        await self._facilities.telemetry.watch(catalog.cards, catalog.devices)
         await self._facilities.kv.tidy()
 
     def _preload(self, before: Catalog | None) -> None:
@@ -174,11 +176,11 @@ class _Proxy:
                     self._dispatcher.warm(model.name, Reason.PRELOAD)
 
     async def _drain(self) -> None:
-        patience = self._facilities.catalog.config.timeouts.drain
-        log.info("shutting down; replies have %g s to end, a second signal stops at once", patience)
+        timeout = self._facilities.catalog.config.timeouts.drain
+        log.info("shutting down; replies have %g s to end, a second signal stops at once", timeout)
         self._dispatcher.begin_closing()
         closed = asyncio.create_task(self._dispatcher.wait_closed())
-        await asyncio.wait([closed], timeout=patience)
+        await asyncio.wait([closed], timeout=timeout)
         self._traffic.interrupt_all(shutting_down())
         self._dispatcher.end_claims()
         await closed
@@ -186,7 +188,7 @@ class _Proxy:
     def _on_stop_signal(self, number: int) -> None:
         if self._stopping.is_set():
             log.warning("stopping at once")
-            self._facilities.nursery.abandon()
+            self._facilities.supervisor.abandon()
             os._exit(128 + number)
         self._stopping.set()
 

@@ -21,6 +21,14 @@ class BackendError(DealerError):
     """A backend could not start, or did not answer one of the proxy's own calls."""
 
 
+class BackendStatusError(BackendError):
+    """A backend answered one of the proxy's own calls with a status other than 200."""
+
+    def __init__(self, call: str, status: int) -> None:
+        super().__init__(f"{call} answered {status}")
+        self.status = status
+
+
 class ApiError(DealerError):
     """A refusal that reaches the client in OpenAI's error shape."""
 

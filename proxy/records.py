@@ -1,7 +1,7 @@
 """Plain readings that the layers hand to each other, and the observer that receives them."""
 
 from dataclasses import dataclass, fields
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 
 class Outcome(StrEnum):
@@ -27,6 +27,14 @@ class Reason(StrEnum):
     CRASH = "crash"
     LOAD_FAILED = "load_failed"
     SHUTDOWN = "shutdown"
+
+
+class Priority(IntEnum):
+    """A request's rank in the queue for cards and slots."""
+
+    LOW = -1
+    NORMAL = 0
+    HIGH = 1
 
 
 @dataclass(slots=True)
@@ -88,7 +96,7 @@ class RequestRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class Tenure:
+class BackendInfo:
     """One backend's hold on its cards, from before its process starts until it has gone."""
 
     launch: int
@@ -99,27 +107,15 @@ class Tenure:
     is_remote: bool = False  # a url, which has nothing to load or stop
 
 
-@dataclass(frozen=True, slots=True)
-class CardReading:
-    """A reading that the hardware does not offer is None."""
-
-    vram_used: int | None = None  # bytes
-    vram_total: int | None = None
-    busy: float | None = None  # 0 to 1
-    watts: float | None = None
-    celsius: float | None = None
-    joules: float | None = None  # a running total from an arbitrary start
-
-
 class Observer:
     """Hears what happens. Subclasses override what they care about, and must not block."""
 
     def request_ended(self, record: RequestRecord) -> None: ...
 
-    def launched(self, tenure: Tenure, reason: Reason) -> None: ...
+    def launched(self, info: BackendInfo, reason: Reason) -> None: ...
 
-    def loaded(self, tenure: Tenure, seconds: float) -> None: ...
+    def loaded(self, info: BackendInfo, seconds: float) -> None: ...
 
-    def evicting(self, tenure: Tenure, reason: Reason, detail: str) -> None: ...
+    def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None: ...
 
-    def stopped(self, tenure: Tenure) -> None: ...
+    def stopped(self, info: BackendInfo) -> None: ...

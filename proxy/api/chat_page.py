@@ -59,7 +59,7 @@ class _ChatPage:
         files: dict[str, PageFile] = {}
         for source in sources:
             try:
-                files = await fetch_page(source, self._services.dispatcher.facilities.nursery)
+                files = await fetch_page(source, self._services.dispatcher.facilities.supervisor)
                 break
             except BackendError as error:
                 log.warning("no chat page from %s: %s", source.launcher[-1], error)

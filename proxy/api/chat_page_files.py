@@ -18,7 +18,7 @@ from proxy.llama import flags
 from proxy.llama.binary import find_program
 from proxy.llama.client import BackendClient
 from proxy.llama.connection import Response
-from proxy.process.child import Nursery, Process, describe_exit
+from proxy.process.child import Process, Supervisor, describe_exit
 
 # No route of llama-server's API ends like this.
 STATIC_SUFFIX = r"\.(?:m?js|css|html|json|webmanifest|wasm|svg|png|ico|webp|jpg|woff2?|ttf)"
@@ -26,7 +26,7 @@ _MENTION = re.compile(rf"""["'`(}}]([\w./@~-]{{1,200}}{STATIC_SUFFIX})["'`)?#]""
 # It lists every file of a later build, but is not served: it would answer for /ui as well.
 _SERVICE_WORKER = "/sw.js"
 _KEPT_HEADERS = ("Content-Type", "Cross-Origin-Embedder-Policy", "Cross-Origin-Opener-Policy")
-_PATIENCE_SECONDS = 30
+_TIMEOUT = 30
 _NO_CARDS = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -73,25 +73,23 @@ def sources_in(catalog: Catalog) -> list[Source]:
     return list(sources.values())
 
 
-async def fetch_page(source: Source, nursery: Nursery) -> dict[str, PageFile]:
+async def fetch_page(source: Source, supervisor: Supervisor) -> dict[str, PageFile]:
     """The files by path, beginning with /. Raises BackendError. The server is gone afterwards."""
-    nursery.folder.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=nursery.folder) as folder:
+    supervisor.folder.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=supervisor.folder) as folder:
         socket = Path(folder, "s.sock")
         argv = [*source.launcher, "--host", str(socket), "--device", "none"]
         # An empty cache, or it would take the models there for its own.
-        process = Process(argv, source.env | {"LLAMA_CACHE": folder}, nursery, lambda _: None)
+        process = Process(argv, source.env | {"LLAMA_CACHE": folder}, supervisor, lambda _: None)
         client = BackendClient(socket)
         files, ended = asyncio.create_task(_crawl(client)), asyncio.create_task(process.wait())
         try:
-            await asyncio.wait(
-                [files, ended], timeout=_PATIENCE_SECONDS, return_when="FIRST_COMPLETED"
-            )
+            await asyncio.wait([files, ended], timeout=_TIMEOUT, return_when="FIRST_COMPLETED")
             if files.done():
                 return files.result()
             if ended.done():
                 raise BackendError(f"it needs a model to run ({describe_exit(ended.result())})")
-            raise BackendError(f"it did not answer within {_PATIENCE_SECONDS} s")
+            raise BackendError(f"it did not answer within {_TIMEOUT} s")
         except (aiohttp.ClientError, gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise BackendError(f"its answer was broken ({type(error).__name__})") from None
         finally:

@@ -194,7 +194,7 @@ class Exchange:
             self._usage = watcher.usage()
         record = RequestRecord(
             call.model.name,
-            backend.tenure.group if backend else "",
+            backend.info.group if backend else "",
             call.route,
             outcome,
             self._status or 499,

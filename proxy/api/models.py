@@ -13,7 +13,7 @@ from proxy.api.responses import json_response
 from proxy.api.services import Services
 from proxy.api.upstream import look
 from proxy.catalog.listing import Listing, offered_names
-from proxy.catalog.metadata import Traits
+from proxy.catalog.metadata import Metadata
 from proxy.catalog.models import Model
 from proxy.errors import bad_request
 from proxy.records import Reason
@@ -62,12 +62,12 @@ async def _entries(
 ) -> list[dict[str, Any]]:
     # Chosen first, since the configuration may be reloaded while the headers are read.
     chosen = {name: services.choose(name).model for name in names}
-    traits = await asyncio.to_thread(listing.traits, services.catalog, names)
+    metadata = await asyncio.to_thread(listing.metadata, services.catalog, names)
     state = services.dispatcher.scheduler.state
-    return [_entry(name, chosen[name], traits[name], state) for name in names]
+    return [_entry(name, chosen[name], metadata[name], state) for name in names]
 
 
-def _entry(name: str, model: Model, traits: Traits, state: State) -> dict[str, Any]:
+def _entry(name: str, model: Model, metadata: Metadata, state: State) -> dict[str, Any]:
     settings, is_own_name = model.settings, name == model.name
     places = [copy.placement for copy in state.copies(model.name)] or model.deployments[:1]
     entry = {
@@ -80,11 +80,11 @@ def _entry(name: str, model: Model, traits: Traits, state: State) -> dict[str, A
         "status": status_of(state, model.name),
         "cards": [card for place in places for card in place.cards],
         "architecture": {
-            "input_modalities": traits.inputs,
+            "input_modalities": metadata.inputs,
             "output_modalities": ["text"],
         },
     }
-    if context := traits.context:
+    if context := metadata.context:
         entry |= {"context_length": context, "meta": {"n_ctx": context}}
     if is_own_name:
         entry |= settings.model_dump(include={"name", "description"}, exclude_none=True)

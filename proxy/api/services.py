@@ -8,7 +8,7 @@ from proxy.api.bodies import Bodies
 from proxy.api.traffic import Traffic
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Target
-from proxy.catalog.watcher import Reloader
+from proxy.catalog.watcher import ConfigWatcher
 from proxy.observe.history import Journal
 
 
@@ -18,7 +18,7 @@ class Services:
     traffic: Traffic
     bodies: Bodies
     scrape: Callable[[], Awaitable[bytes]]
-    reloader: Reloader
+    reloader: ConfigWatcher
     journal: Journal
 
     @property

@@ -44,13 +44,13 @@ async def _history(services: Services, request: web.Request) -> web.Response:
 
 
 async def _logs(services: Services, request: web.Request) -> web.Response:
-    logbook, after = services.dispatcher.facilities.logbook, _after(request)
+    log_buffer, after = services.dispatcher.facilities.log_buffer, _after(request)
     if "model" in request.query:
         targets = services.catalog.resolve(request.query["model"])
         sources = {target.model.name for target in targets}
-        lines = sorted(line for source in sources for line in logbook.after(after, source))
+        lines = sorted(line for source in sources for line in log_buffer.after(after, source))
     else:
-        lines = logbook.after(after, None if "all" in request.query else PROXY)
+        lines = log_buffer.after(after, None if "all" in request.query else PROXY)
     return _fresh(
         {
             "started": services.journal.started,

@@ -62,7 +62,7 @@ async def _loading(services: Services, model: Model, lease: Lease) -> Steps:
     yield {
         "event": "loaded",
         "model": name,
-        "cards": lease.result().tenure.cards,
+        "cards": lease.result().info.cards,
         "seconds": time.monotonic() - began,
         "already": was_loaded,
         "remote": bool(model.settings.url),

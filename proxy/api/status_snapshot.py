@@ -8,7 +8,8 @@ from typing import Any
 from proxy.api.services import Services
 from proxy.api.status_waits import outlook, replies_by_launch, wait_of
 from proxy.catalog.models import Model
-from proxy.records import CardReading, Usage
+from proxy.gpu.card import CardReading
+from proxy.records import Usage
 from proxy.scheduler.state import Instance, Phase
 
 FORMAT = 1

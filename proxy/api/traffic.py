@@ -53,8 +53,8 @@ class Traffic:
                 full = notes and len(notes.counts) == _RATE_WINDOW_TICKS
                 since, count = notes.counts[0] if notes and full else (first, 1)
                 if now - since > 0.1:
-                    tenure = exchange.backend.tenure
-                    rates[tenure.model, tenure.group] += (watcher.tokens - count) / (now - since)
+                    info = exchange.backend.info
+                    rates[info.model, info.group] += (watcher.tokens - count) / (now - since)
         return rates
 
     def interrupt_all(self, error: ApiError) -> None:
@@ -94,13 +94,13 @@ class Traffic:
                 notes.shared_with_prefill_at = now
             # Beside another request's prefill, a reply gets only one token for each batch.
             shared = notes.shared_with_prefill_at > exchange.last_heard
-            patience = max(timeouts.stall, timeouts.batch) if shared else timeouts.stall
+            timeout = max(timeouts.stall, timeouts.batch) if shared else timeouts.stall
             if backend.server:
                 backend.client.heard_at = max(backend.client.heard_at, exchange.last_heard)
                 # It holds back text that it cannot parse yet, such as a long tool call.
                 silence = min(silence, now - backend.server.progressed_at)
-            if silence > patience:
-                message = f"{backend.model.name} stalled: no token for {patience:g} s"
+            if silence > timeout:
+                message = f"{backend.model.name} stalled: no token for {timeout:g} s"
                 exchange.interrupt(backend_error(message))
                 if backend.server:
                     backend.fail(message)

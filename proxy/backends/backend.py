@@ -11,18 +11,18 @@ from functools import partial
 
 from proxy.backends.health import wait_for_trouble
 from proxy.backends.server import Server
-from proxy.backends.telemetry import Telemetry
-from proxy.catalog.load_reports import Reports
+from proxy.catalog.load_reports import LoadReports
 from proxy.catalog.metadata import layers_asked_for
 from proxy.catalog.models import Catalog, Model
 from proxy.catalog.preflight import find_problem
 from proxy.errors import BackendError
+from proxy.gpu.sampler import Sampler
 from proxy.kv.cache import KvCache
 from proxy.kv.carrier import Carrier
 from proxy.llama.client import BackendClient
-from proxy.observe.log_buffer import Logbook
-from proxy.process.child import Nursery
-from proxy.records import Tenure
+from proxy.observe.log_buffer import LogBuffer
+from proxy.process.child import Supervisor
+from proxy.records import BackendInfo
 from proxy.scheduler.state import Instance
 
 log = logging.getLogger("dealer")
@@ -37,11 +37,11 @@ class Facilities:
     """What all backends share."""
 
     catalog: Catalog
-    nursery: Nursery
+    supervisor: Supervisor
     kv: KvCache
-    reports: Reports
-    telemetry: Telemetry = field(default_factory=Telemetry)
-    logbook: Logbook = field(default_factory=Logbook)
+    reports: LoadReports
+    telemetry: Sampler = field(default_factory=Sampler)
+    log_buffer: LogBuffer = field(default_factory=LogBuffer)
     vacated_at: dict[str, float] = field(default_factory=dict)  # by card
 
 
@@ -59,7 +59,7 @@ class Backend:
         place = instance.placement
         is_remote = bool(model.settings.url)
         is_loan = not (is_remote or model.settings.cmd)
-        self.tenure = Tenure(
+        self.info = BackendInfo(
             instance.launch, model.name, place.group, place.cards, is_loan, is_remote
         )
         self.model = model
@@ -104,7 +104,7 @@ class Backend:
             {card: max(before, rest.get(card, 0)) for card, before in self._vram_before.items()}
         )
         if self._was_ready or not self.failure:
-            self._facilities.vacated_at |= dict.fromkeys(self.tenure.cards, time.monotonic())
+            self._facilities.vacated_at |= dict.fromkeys(self.info.cards, time.monotonic())
 
     async def close(self) -> None:
         carrier, self.carrier = self.carrier, None
@@ -135,7 +135,7 @@ class Backend:
         facilities = self._facilities
         if problem := await find_problem(self.model, self.deployment):
             raise BackendError(problem)
-        self._vram_before = await facilities.telemetry.vram_used(self.tenure.cards)
+        self._vram_before = await facilities.telemetry.vram_used(self.info.cards)
         restores_left = 2
         while True:
             began = time.monotonic()
@@ -143,7 +143,7 @@ class Backend:
             try:
                 await server.wait_until_ready()
             except BackendError:
-                vacated = (facilities.vacated_at.get(c, -math.inf) for c in self.tenure.cards)
+                vacated = (facilities.vacated_at.get(c, -math.inf) for c in self.info.cards)
                 early = began - max(vacated, default=-math.inf) < _VRAM_LAG_SECONDS
                 if not (early and server.output.ran_out_of_memory):
                     raise
@@ -164,8 +164,8 @@ class Backend:
         self.server = Server(
             self.model,
             self.deployment,
-            facilities.nursery,
-            partial(facilities.logbook.add, self.model.name),
+            facilities.supervisor,
+            partial(facilities.log_buffer.add, self.model.name),
             self.carrier.slot_folder if self.carrier else None,
         )
         self.client = self.server.client

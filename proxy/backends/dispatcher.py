@@ -162,7 +162,7 @@ class Dispatcher:
                     self._launch(command)
                 case commands.Evict(launch, reason, detail):
                     for observer in self._observers:
-                        observer.evicting(self.backends[launch].tenure, reason, detail)
+                        observer.evicting(self.backends[launch].info, reason, detail)
                     self._spawn(self._stop(self.backends[launch]))
                 case commands.Wake(at):
                     if self._timer:
@@ -186,25 +186,25 @@ class Dispatcher:
         backend = Backend(instance, model, self.facilities, self._ready, self._failed)
         self.backends[command.launch] = backend
         for observer in self._observers:
-            observer.launched(backend.tenure, command.reason)
+            observer.launched(backend.info, command.reason)
 
     def _ready(self, backend: Backend) -> None:
         for observer in self._observers:
-            observer.loaded(backend.tenure, time.monotonic() - backend.started)
-        self._submit(events.Ready(backend.tenure.launch))
+            observer.loaded(backend.info, time.monotonic() - backend.started)
+        self._submit(events.Ready(backend.info.launch))
 
     def _failed(self, backend: Backend, message: str) -> None:
-        self._submit(events.Failed(backend.tenure.launch, message))
+        self._submit(events.Failed(backend.info.launch, message))
 
     async def _stop(self, backend: Backend) -> None:
         try:
             await backend.stop()
         except Exception:
             log.exception("%s: unexpected error while it was stopped", backend.model.name)
-        del self.backends[backend.tenure.launch]
+        del self.backends[backend.info.launch]
         for observer in self._observers:
-            observer.stopped(backend.tenure)
-        self._submit(events.Stopped(backend.tenure.launch))
+            observer.stopped(backend.info)
+        self._submit(events.Stopped(backend.info.launch))
         await backend.close()
 
     def _warmed(self, model: str, lease: Lease) -> None:

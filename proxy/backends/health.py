@@ -39,15 +39,15 @@ async def _silence(
 ) -> str:
     """A server whose threads are all taken answers no check, so its replies count as well."""
     while True:
-        patience = timeouts().health
-        await asyncio.sleep(min(5, patience / 4))
+        timeout = timeouts().health
+        await asyncio.sleep(min(5, timeout / 4))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience / 2):
+            async with asyncio.timeout(timeout / 2):
                 await server.client.is_healthy(path)
         if is_busy() and not server.is_llama:  # it may have one thread, and a long job
-            patience = max(patience, timeouts().batch)
-        if time.monotonic() - server.client.heard_at >= patience:
-            return f"has not answered {path} for {patience:g} s"
+            timeout = max(timeout, timeouts().batch)
+        if time.monotonic() - server.client.heard_at >= timeout:
+            return f"has not answered {path} for {timeout:g} s"
 
 
 async def _stuck_batch(
@@ -56,17 +56,17 @@ async def _stuck_batch(
     """/health stays up when a GPU hangs. /slots is only answered between two batches."""
     before = None
     while True:
-        patience = timeouts().batch
+        timeout = timeouts().batch
         # Frequent polls keep it from seeing hang-ups.
-        await asyncio.sleep(min(60, patience / 2, timeouts().stall / 4))
+        await asyncio.sleep(min(60, timeout / 2, timeouts().stall / 4))
         if not is_busy():
             continue
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 slots = await server.client.call("/slots")
         except BackendError:
             continue  # --no-slots, or trouble that the other watches report
         except TimeoutError:
-            return f"has finished no batch of work for {patience:g} s"
+            return f"has finished no batch of work for {timeout:g} s"
         if slots != before:
             before, server.progressed_at = slots, time.monotonic()

@@ -14,7 +14,7 @@ from proxy.llama import flags
 from proxy.llama.claims import runs_on_cpu
 from proxy.llama.client import BackendClient
 from proxy.llama.log import OutputReader
-from proxy.process.child import Nursery, Process, describe_exit
+from proxy.process.child import Process, Supervisor, describe_exit
 
 log = logging.getLogger("dealer")
 
@@ -27,7 +27,7 @@ class Server:
         self,
         model: Model,
         deployment: Deployment,
-        nursery: Nursery,
+        supervisor: Supervisor,
         on_lines: Callable[[list[str]], None],
         slot_folder: Path | None = None,
     ) -> None:
@@ -37,13 +37,13 @@ class Server:
         self.progressed_at = 0.0  # when its slots were last seen to have moved on
         self._model = model
         self._deployment = deployment
-        self._nursery = nursery
+        self._supervisor = supervisor
         self._on_lines = on_lines
-        self._socket = nursery.folder / f"{uuid.uuid4().hex[:12]}.sock"
+        self._socket = supervisor.folder / f"{uuid.uuid4().hex[:12]}.sock"
         self._port = 0 if deployment.is_llama else _free_port()
         argv = deployment.argv
         if deployment.is_llama:
-            nursery.folder.mkdir(mode=0o700, exist_ok=True)  # /tmp gets cleaned over the months
+            supervisor.folder.mkdir(mode=0o700, exist_ok=True)  # /tmp gets cleaned over the months
             line = deployment.command_line()
             line.set(flags.HOST, str(self._socket))
             if slot_folder:
@@ -53,7 +53,7 @@ class Server:
         self._env = {k: own_env.get(k, v) for k, v in deployment.environment().items()}
         self._stop_argv = list(map(self._with_port, model.stop_argv))
         self.process = Process(
-            list(map(self._with_port, argv)), self._env, nursery, self._heard, self._stop_argv
+            list(map(self._with_port, argv)), self._env, supervisor, self._heard, self._stop_argv
         )
         _ports_in_use.add(self._port)
         address = self._socket if deployment.is_llama else f"http://127.0.0.1:{self._port}"
@@ -70,14 +70,14 @@ class Server:
         healthy = asyncio.create_task(self.client.wait_until_healthy(settings.health))
         ended = asyncio.create_task(self.ended())
         try:
-            patience = settings.load_timeout or await asyncio.to_thread(
-                load_patience, self._deployment
+            timeout = settings.load_timeout or await asyncio.to_thread(
+                default_load_timeout, self._deployment
             )
-            await asyncio.wait([healthy, ended], timeout=patience, return_when="FIRST_COMPLETED")
+            await asyncio.wait([healthy, ended], timeout=timeout, return_when="FIRST_COMPLETED")
             if ended.done():
                 raise BackendError(self.explain(f"failed to load ({ended.result()})"))
             if not healthy.done():
-                raise BackendError(self.explain(f"timed out: not loaded after {patience:g} s"))
+                raise BackendError(self.explain(f"timed out: not loaded after {timeout:g} s"))
             healthy.result()
             self.output.note_loaded()
         finally:
@@ -109,7 +109,7 @@ class Server:
 
     async def _run_stop_command(self) -> None:
         try:
-            command = Process(self._stop_argv, self._env, self._nursery, self._heard)
+            command = Process(self._stop_argv, self._env, self._supervisor, self._heard)
             try:
                 if status := await asyncio.wait_for(command.wait(), _STOP_COMMAND_SECONDS):
                     raise BackendError(describe_exit(status))
@@ -127,7 +127,7 @@ class Server:
         return text.replace(PORT, str(self._port))
 
 
-def load_patience(deployment: Deployment) -> float:
+def default_load_timeout(deployment: Deployment) -> float:
     """Enough for a disk that reads 17 MB/s, or for a download where the size is unknown."""
     files = deployment.command_line().weight_files() if deployment.is_llama else []
     size = sum(file.stat().st_size for file in files if file.is_file())

@@ -73,7 +73,11 @@ def _refuse_open_door(config: Config) -> None:
 def _settled(model: Model, config: Config, inventory: Inventory) -> Model:
     deployments = []
     for deployment in model.deployments:
-        cards, group, doubt = inventory.settle(deployment.cards), deployment.group, deployment.doubt
+        cards, group, warning = (
+            inventory.settle(deployment.cards),
+            deployment.group,
+            deployment.warning,
+        )
         if model.settings.is_llama and model.settings.groups is None:
             # The `group` of a pasted command: the group with just its cards, or else the cards.
             alike = (
@@ -84,8 +88,8 @@ def _settled(model: Model, config: Config, inventory: Inventory) -> Model:
             group = next(alike, ",".join(cards) or "none")
         for card in deployment.cards:
             if twins := inventory.possible_twins(card):
-                doubt = f"{card} may be {' or '.join(twins)}; say which under same_cards"
-        deployments.append(replace(deployment, cards=cards, group=group, doubt=doubt))
+                warning = f"{card} may be {' or '.join(twins)}; say which under same_cards"
+        deployments.append(replace(deployment, cards=cards, group=group, warning=warning))
     return replace(model, deployments=tuple(deployments))
 
 
@@ -180,7 +184,7 @@ class _ModelBuilder:
         line.remove(*flags.OWNED)
         line.set(flags.ALIAS, self.name)
         env = {k: v for k, v in self._env.items() if k in self._environment} | claim.env
-        return Deployment(group, claim.cards, line.argv, env, is_llama=True, doubt=claim.doubt)
+        return Deployment(group, claim.cards, line.argv, env, is_llama=True, warning=claim.warning)
 
     def _line(self, args: list[str]) -> CommandLine:
         line = CommandLine([*self._words, *args], self._environment)

@@ -27,7 +27,7 @@ class _File(BaseModel):
     models: dict[str, LoadReport] = {}
 
 
-class Reports:
+class LoadReports:
     """Everything here can be measured again, so a file that cannot be read is ignored."""
 
     def __init__(self, folder: Path) -> None:

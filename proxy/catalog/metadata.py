@@ -22,19 +22,19 @@ _CELLS = 256  # llama.cpp rounds a context up to a multiple of this
 
 
 @dataclass(frozen=True)
-class Traits:
+class Metadata:
     context: int | None  # per slot
     inputs: tuple[str, ...]
     chats: bool  # False for embedding and reranking models
-    doubt: str | None = None  # why a load may give another context
+    warning: str | None = None  # why a load may give another context
 
 
 class _Context(NamedTuple):
     tokens: int
-    doubt: str | None = None
+    warning: str | None = None
 
 
-def traits_of(model: Model, report: LoadReport | None) -> Traits:
+def metadata_of(model: Model, report: LoadReport | None) -> Metadata:
     """Blocks while it reads GGUF headers."""
     lines = [d.command_line() for d in model.deployments if d.is_llama]
     contexts = list(filter(None, map(_context, lines)))
@@ -44,14 +44,14 @@ def traits_of(model: Model, report: LoadReport | None) -> Traits:
         differ = len({context.tokens for context in contexts}) > 1
         contexts = [_Context(report.context), *(contexts if differ else ())]
     # A request must fit wherever the model is placed, so of several groups the smallest counts.
-    tokens, doubt = min(contexts, key=lambda context: context.tokens, default=(None, None))
+    tokens, warning = min(contexts, key=lambda context: context.tokens, default=(None, None))
     inputs = ["text"]
     if report and report.inputs:
         inputs = report.inputs
     elif lines and (projector := _header(lines[0], flags.PROJECTOR)):
         inputs += ["image"] * projector.has_vision + ["audio"] * projector.has_audio
     chats = not (lines and lines[0].has(flags.EMBEDDINGS, flags.RERANK))
-    return Traits(tokens, tuple(inputs), chats, doubt)
+    return Metadata(tokens, tuple(inputs), chats, warning)
 
 
 def layers_asked_for(deployment: Deployment, has_gpu: bool) -> tuple[int, int] | None:

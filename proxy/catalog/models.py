@@ -32,7 +32,7 @@ class Deployment:
     argv: tuple[str, ...]  # empty for a url
     env: Mapping[str, str]  # what the model sets, on top of the proxy's environment
     is_llama: bool
-    doubt: str | None = None  # why it claims more cards than it may need, and the fix
+    warning: str | None = None  # why it claims more cards than it may need, and the fix
 
     def environment(self) -> dict[str, str]:
         return backend_environment(self.env, self.is_llama)

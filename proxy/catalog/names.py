@@ -1,7 +1,5 @@
 """The names that clients may ask for: models, aliases and pools."""
 
-from collections.abc import Iterable
-
 from proxy.catalog.models import Model, Target
 from proxy.config.load import suggest
 from proxy.config.schema import Config, Parameters
@@ -33,11 +31,3 @@ def name_targets(config: Config, models: dict[str, Model]) -> dict[str, tuple[Ta
 def _target(model: Model, *alias: Parameters) -> Target:
     layers = (model.settings, *alias)
     return Target(model, tuple(p for p in layers if p.defaults or p.overrides or p.remove))
-
-
-def some_of(names: Iterable[str], most: int = 5) -> str:
-    """A list of names that stays short enough to read."""
-    every = list(names)
-    if len(every) <= most + 1:
-        return ", ".join(every)
-    return f"{', '.join(every[:most])} and {len(every) - most} more"

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.5
 _QUIET_POLLS = 2
 
 
-class Reloader:
+class ConfigWatcher:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: str | None = None  # why the file as it stands is not in force

@@ -11,12 +11,12 @@ from typing import Any
 
 from proxy.catalog.build import load_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
-from proxy.catalog.names import some_of
 from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.cli.check_warnings import find_warnings
 from proxy.cli.options import add_config_option
 from proxy.config.json_schema import json_schema
 from proxy.scheduler.placement import can_coexist
+from proxy.text import some_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

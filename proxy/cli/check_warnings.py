@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 from proxy.catalog.models import Catalog, Model
-from proxy.catalog.names import some_of
 from proxy.catalog.preflight import missing_files
 from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.config.schema import GIB
 from proxy.llama.devices import is_cpu, is_remote
 from proxy.scheduler.placement import can_coexist
+from proxy.text import some_of
 
 
 def find_warnings(catalog: Catalog) -> list[str]:
@@ -31,11 +31,11 @@ def _problems(model: Model, catalog: Catalog, sizes: Mapping[str, int]) -> Itera
     vram = model.settings.vram
     for deployment in model.deployments:
         yield from missing_files(deployment)
-        if deployment.doubt and len(catalog.models) > 1:
-            yield f"it may claim more cards than it needs: {deployment.doubt}"
+        if deployment.warning and len(catalog.models) > 1:
+            yield f"it may claim more cards than it needs: {deployment.warning}"
         for card in deployment.cards:
             is_known = card in catalog.devices or is_cpu(card) or is_remote(card)
-            if catalog.devices and not (is_known or deployment.doubt):
+            if catalog.devices and not (is_known or deployment.warning):
                 yield f"{card} is not among this machine's cards ({', '.join(catalog.devices)})"
             if vram and card not in sizes:
                 yield f"vram has no effect on {card}, since --list-devices does not give its size"

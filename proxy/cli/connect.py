@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from proxy.tools.proxy_client import DEFAULT_URL, Remote
+from proxy.tools.proxy_client import DEFAULT_URL, ProxyClient
 
 _USUAL_CONFIG = Path("config.yaml")
 
@@ -21,7 +21,7 @@ def add_remote_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def remote_of(args: argparse.Namespace) -> Remote:
+def remote_of(args: argparse.Namespace) -> ProxyClient:
     """A configuration that was asked for by name has to exist; the usual one need not."""
     is_absent = args.config == _USUAL_CONFIG and not args.config.exists()
-    return Remote.find(None if is_absent else args.config, args.url, args.api_key)
+    return ProxyClient.find(None if is_absent else args.config, args.url, args.api_key)

@@ -11,7 +11,7 @@ from proxy.cli.connect import add_remote_options, remote_of
 from proxy.cli.options import add_config_option
 from proxy.cli.terminal import add_json_option, harmless
 from proxy.errors import ApiError, DealerError
-from proxy.tools.proxy_client import Remote
+from proxy.tools.proxy_client import ProxyClient
 
 _PAUSE_SECONDS = 0.2
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _ask(remote: Remote, path: str) -> Any:
+def _ask(remote: ProxyClient, path: str) -> Any:
     """Waits for a proxy that has gone away."""
     has_complained = False
     while True:

@@ -10,22 +10,22 @@ from typing import Any
 
 from proxy.catalog.build import load_catalog
 from proxy.catalog.listing import Listing, offered_names
-from proxy.catalog.load_reports import Reports
-from proxy.catalog.metadata import Traits
+from proxy.catalog.load_reports import LoadReports
+from proxy.catalog.metadata import Metadata
 from proxy.catalog.models import Catalog
 from proxy.cli.options import add_config_option
 from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.errors import DealerError
 from proxy.paths import state_folder
-from proxy.tools.proxy_client import Remote
+from proxy.tools.proxy_client import ProxyClient
 
 _PROVIDER = "llama-dealer"
 _KEY_VARIABLE = "DEALER_API_KEY"
 _MOST_OUTPUT = 32000  # OpenCode asks for no more, whatever the limit
 _LEAST_USEFUL_CONTEXT = 16384
 _OWN_PROMPT = 7400
-_USUAL_PATIENCE_SECONDS = 300
+_USUAL_TIMEOUT = 300
 # OpenCode expands these anywhere in the file's text, so also in a model's name.
 _REFERENCE = re.compile(rf"\{{(?=file:|env:(?!{_KEY_VARIABLE}\}}))")
 
@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     catalog = load_catalog(args.config)
     options = _options(catalog.config, args.url)
-    traits = Listing(Reports(state_folder())).traits(catalog, offered_names(catalog))
-    chats = {name: t for name, t in traits.items() if t.chats}
+    metadata = Listing(LoadReports(state_folder())).metadata(catalog, offered_names(catalog))
+    chats = {name: t for name, t in metadata.items() if t.chats}
     if not chats:
         raise DealerError(f"{args.config} lists no chat model")
     document = {
@@ -80,7 +80,7 @@ def _options(config: Config, url: str | None) -> dict[str, Any]:
     key = {"apiKey": f"{{env:{_KEY_VARIABLE}}}"} if config.api_keys else {}
     # However long a request waits, the proxy is never silent for longer than these two.
     return {
-        "baseURL": f"{Remote.find(None, url or listen.url).url}/v1",
+        "baseURL": f"{ProxyClient.find(None, url or listen.url).url}/v1",
         **key,
         "headerTimeout": _milliseconds_to_outwait(config.timeouts.hold_status),
         "chunkTimeout": _milliseconds_to_outwait(
@@ -91,37 +91,41 @@ def _options(config: Config, url: str | None) -> dict[str, Any]:
 
 def _milliseconds_to_outwait(seconds: float) -> int:
     longest_timer = 2**31 - 1  # JavaScript fires a longer one at once
-    return min(longest_timer, round(1000 * max(_USUAL_PATIENCE_SECONDS, seconds + 60)))
+    return min(longest_timer, round(1000 * max(_USUAL_TIMEOUT, seconds + 60)))
 
 
-def _rank(catalog: Catalog, name: str, traits: Traits) -> tuple[bool, bool]:
+def _rank(catalog: Catalog, name: str, metadata: Metadata) -> tuple[bool, bool]:
     """The default is a model that OpenCode's prompt fits in, and at best one that is loaded."""
     settings = catalog.names[name][0].model.settings
-    return (traits.context or 0) < _LEAST_USEFUL_CONTEXT, not (settings.preload or settings.pinned)
+    return (metadata.context or 0) < _LEAST_USEFUL_CONTEXT, not (
+        settings.preload or settings.pinned
+    )
 
 
-def _model(catalog: Catalog, name: str, traits: Traits) -> dict[str, Any]:
+def _model(catalog: Catalog, name: str, metadata: Metadata) -> dict[str, Any]:
     model = catalog.models.get(name)
     entry: dict[str, Any] = {
         "name": (model and model.settings.name) or name,
-        "attachment": len(traits.inputs) > 1,
-        "modalities": {"input": traits.inputs, "output": ["text"]},
+        "attachment": len(metadata.inputs) > 1,
+        "modalities": {"input": metadata.inputs, "output": ["text"]},
     }
-    if context := traits.context:
+    if context := metadata.context:
         # OpenCode compacts at the context less the output limit.
         entry["limit"] = {"context": context, "output": min(_MOST_OUTPUT, context // 4)}
     return entry
 
 
-def _note(catalog: Catalog, name: str, traits: Traits) -> str | None:
+def _note(catalog: Catalog, name: str, metadata: Metadata) -> str | None:
     is_llama = all(target.model.settings.is_llama for target in catalog.names[name])
     fix = "state `context` in the configuration"
     fix = f"load it once and run this again, or {fix}" if is_llama else fix
-    if not traits.context:
+    if not metadata.context:
         return f"its context limit is unknown, so OpenCode cannot compact in time; {fix}"
-    if traits.doubt:
-        return f"its context limit of {traits.context} is a guess: {traits.doubt}; {fix}"
-    if traits.context < _LEAST_USEFUL_CONTEXT:
-        size = "tight" if traits.context > _OWN_PROMPT else "too small"
-        return f"a context of {traits.context} is {size}; OpenCode's prompt is about {_OWN_PROMPT}"
+    if metadata.warning:
+        return f"its context limit of {metadata.context} is a guess: {metadata.warning}; {fix}"
+    if metadata.context < _LEAST_USEFUL_CONTEXT:
+        size = "tight" if metadata.context > _OWN_PROMPT else "too small"
+        return (
+            f"a context of {metadata.context} is {size}; OpenCode's prompt is about {_OWN_PROMPT}"
+        )
     return None

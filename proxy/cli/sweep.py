@@ -13,7 +13,7 @@ from proxy.errors import DealerError
 from proxy.llama.binary import ask
 from proxy.llama.flags import is_llama_server
 from proxy.tools.doctor.usage import check_flags, parse_help
-from proxy.tools.proxy_client import Remote
+from proxy.tools.proxy_client import ProxyClient
 from proxy.tools.sweep import plan
 from proxy.tools.sweep.axes import Axis, Spellings, env_axis, flag_axes, refuse_clashes
 from proxy.tools.sweep.contest import Rules
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
     if rules.goal is Goal.ENERGY:
         plan.require_power_readings(catalog, variants)
     order = Order(grid, variants, workload, rules, args.max_context, args.out, args.fresh)
-    return Session(order, Remote.find(args.config, args.url, args.api_key)).run()
+    return Session(order, ProxyClient.find(args.config, args.url, args.api_key)).run()
 
 
 def _prompt(args: argparse.Namespace) -> str:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from proxy.gpu.card import Card, apply_mask
+from proxy.gpu.card import Card, CardReading, apply_mask
 from proxy.gpu.sysfs import Host, children, link_target, number, text
 from proxy.llama.devices import visible_ids
-from proxy.records import CardReading
 
 _KFD = "class/kfd/kfd"
 _FIELD = re.compile(r"^drm-([\w-]+):\s*(.*)", re.MULTILINE)

@@ -1,9 +1,20 @@
 """What the vendors' adapters have in common."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from proxy.records import CardReading
+
+@dataclass(frozen=True, slots=True)
+class CardReading:
+    """A reading that the hardware does not offer is None."""
+
+    vram_used: int | None = None  # bytes
+    vram_total: int | None = None
+    busy: float | None = None  # 0 to 1
+    watts: float | None = None
+    celsius: float | None = None
+    joules: float | None = None  # a running total from an arbitrary start
 
 
 class Card(Protocol):

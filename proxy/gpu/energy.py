@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from proxy.records import CardReading
+from proxy.gpu.card import CardReading
 
 LONGEST_GAP_SECONDS = 30
 

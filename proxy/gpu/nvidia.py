@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from proxy.gpu import cuda_order
-from proxy.gpu.card import Card, apply_mask
+from proxy.gpu.card import Card, CardReading, apply_mask
 from proxy.gpu.sysfs import Host
 from proxy.llama.binary import ask
 from proxy.llama.devices import visible_ids
-from proxy.records import CardReading
 
 _P2P_READ = 0  # some releases of pynvml define their own constant as a tuple
 

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from proxy.gpu import amd, nvidia
-from proxy.gpu.card import Card
+from proxy.gpu.card import Card, CardReading
 from proxy.gpu.sysfs import AMD, NVIDIA, Host
 from proxy.llama.binary import Device
 from proxy.llama.devices import family_and_number, visible_ids
-from proxy.records import CardReading
 
 
-class Probe:
+class Sensors:
     """Every method blocks, and none raises. A card that is in doubt is left out."""
 
     def __init__(

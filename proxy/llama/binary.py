@@ -14,7 +14,7 @@ from pathlib import Path
 from proxy.llama.devices import canonical
 
 _DEVICE_LINE = re.compile(r"^\s*(\w+\d): (.*) \((\d+) MiB, \d+ MiB free\)", re.MULTILINE)
-_PATIENCE_SECONDS = 30
+_TIMEOUT = 30
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def run_briefly(argv: Sequence[str], env: Mapping[str, str]) -> tuple[int | None
         return None, ""
     with process:
         try:
-            output, _ = process.communicate(timeout=_PATIENCE_SECONDS)
+            output, _ = process.communicate(timeout=_TIMEOUT)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -24,7 +24,7 @@ UNKNOWN_CARDS = "all"
 class Claim:
     cards: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)  # to add to the command's
-    doubt: str | None = None  # why it takes every card, and the fix
+    warning: str | None = None  # why it takes every card, and the fix
 
 
 def claim_group(
@@ -77,13 +77,13 @@ def claim_pasted(
         used = visible
     else:
         used = [UNKNOWN_CARDS]
-        claim.doubt = "it names no card; add --device (`none` for the CPU), or `groups`"
+        claim.warning = "it names no card; add --device (`none` for the CPU), or `groups`"
 
     cards = []
     for card in (*used, *side):
         if family_and_number(card)[0] != "RPC":
             if (ours := numbering.to_proxy(card)) is None:
-                claim.doubt = numbering.doubt(card)
+                claim.warning = numbering.warning(card)
             cards += ours or [UNKNOWN_CARDS]
     # llama-server connects to each RPC server as it reads the flag, used or not.
     claim.cards = _distinct([*cards, *(e.lower() for e in line.all_items(flags.RPC))])

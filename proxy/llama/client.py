@@ -11,7 +11,7 @@ import orjson
 from tenacity import AsyncRetrying, RetryCallState, retry_if_result
 from yarl import URL
 
-from proxy.errors import BackendError
+from proxy.errors import BackendError, BackendStatusError
 from proxy.llama.connection import Response, exchange
 
 
@@ -49,7 +49,7 @@ class BackendClient:
         try:
             async with await self.send(method, path, body, _JSON) as response:
                 if response.status != 200:
-                    raise BackendError(f"{method} {path} answered {response.status}")
+                    raise BackendStatusError(f"{method} {path}", response.status)
                 return orjson.loads(await response.read())
         except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
             raise BackendError(f"{method} {path} failed: {type(error).__name__}") from error

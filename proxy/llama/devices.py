@@ -114,7 +114,7 @@ class Numbering:
             raise ValueError(f"its {card} is hidden from the proxy by the proxy's own mask")
         return same or None
 
-    def doubt(self, card: str) -> str:
+    def warning(self, card: str) -> str:
         """Why `to_proxy` cannot tell, and the fix."""
         if name := self._reordered_by.get(family_and_number(card)[0]):
             return f"its {name} renumbers the cards; set that for the proxy instead"
@@ -123,7 +123,7 @@ class Numbering:
     def to_model(self, card: str) -> str:
         family, number = family_and_number(card)
         if family in self._reordered_by:
-            raise ValueError(self.doubt(card))
+            raise ValueError(self.warning(card))
         if family not in self._views or number is None:
             return card
         ours, theirs = self._views[family]

@@ -70,7 +70,7 @@ class StateCollector(Collector):
             self._live_rates().items(),
         )
         layers = {
-            (b.tenure.model, b.tenure.group): b.layers
+            (b.info.model, b.info.group): b.layers
             for b in self._dispatcher.backends.values()
             if b.layers
         }
@@ -80,8 +80,8 @@ class StateCollector(Collector):
         yield _gauge("model_layers", "Layers of a loaded model in all.", "model group", in_all)
 
     def _cards(self) -> Iterator[Metric]:
-        tenures = [backend.tenure for backend in self._dispatcher.backends.values()]
-        owners = Counter((card, t.model, t.group) for t in tenures for card in t.cards)
+        infos = [backend.info for backend in self._dispatcher.backends.values()]
+        owners = Counter((card, t.model, t.group) for t in infos for card in t.cards)
         yield _gauge(
             "card_owner",
             "1 for each model that holds the card.",

@@ -2,7 +2,7 @@
 
 import logging
 
-from proxy.records import Observer, Outcome, Reason, RequestRecord, Tenure
+from proxy.records import BackendInfo, Observer, Outcome, Reason, RequestRecord
 
 log = logging.getLogger("dealer")
 
@@ -22,7 +22,7 @@ _EVICTION_CAUSES = {
 }
 
 
-class Narrator(Observer):
+class EventLog(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         parts = [f"{record.total_seconds:.2f} s"]
         if record.queue_seconds >= 0.01:
@@ -44,26 +44,26 @@ class Narrator(Observer):
         head = f"{record.model} {record.route} {record.status} {record.outcome}"
         log.log(level, f"{head}: {', '.join(parts)}")
 
-    def launched(self, tenure: Tenure, reason: Reason) -> None:
-        if tenure.is_loan:
-            log.info("lending %s to %s", ",".join(tenure.cards) or "no card", tenure.model)
-        elif not tenure.is_remote:
-            log.info("loading %s %s", _named(tenure), _LAUNCH_CAUSES[reason])
+    def launched(self, info: BackendInfo, reason: Reason) -> None:
+        if info.is_loan:
+            log.info("lending %s to %s", ",".join(info.cards) or "no card", info.model)
+        elif not info.is_remote:
+            log.info("loading %s %s", _named(info), _LAUNCH_CAUSES[reason])
 
-    def loaded(self, tenure: Tenure, seconds: float) -> None:
-        if not (tenure.is_loan or tenure.is_remote):
-            log.info("loaded %s in %.2f s", _named(tenure), seconds)
+    def loaded(self, info: BackendInfo, seconds: float) -> None:
+        if not (info.is_loan or info.is_remote):
+            log.info("loaded %s in %.2f s", _named(info), seconds)
 
-    def evicting(self, tenure: Tenure, reason: Reason, detail: str) -> None:
+    def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
         if reason in (Reason.CRASH, Reason.LOAD_FAILED):
             log.error("%s", detail)
-        elif tenure.is_loan:
-            log.info("%s has given its cards back", tenure.model)
-        elif not tenure.is_remote:
+        elif info.is_loan:
+            log.info("%s has given its cards back", info.model)
+        elif not info.is_remote:
             log.info(
-                "unloading %s: %s", _named(tenure), f"{_EVICTION_CAUSES[reason]} {detail}".strip()
+                "unloading %s: %s", _named(info), f"{_EVICTION_CAUSES[reason]} {detail}".strip()
             )
 
 
-def _named(tenure: Tenure) -> str:
-    return f"{tenure.model} on {','.join(tenure.cards)}" if tenure.cards else tenure.model
+def _named(info: BackendInfo) -> str:
+    return f"{info.model} on {','.join(info.cards)}" if info.cards else info.model

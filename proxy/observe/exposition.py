@@ -8,7 +8,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from proxy.observe.collectors import StateCollector
-from proxy.observe.metrics import Instruments
+from proxy.observe.metrics import Metrics
 
 
 @dataclass
@@ -19,7 +19,7 @@ class _Collected(Collector):
         return self.families
 
 
-async def scrape(instruments: Instruments, state: StateCollector) -> bytes:
+async def scrape(instruments: Metrics, state: StateCollector) -> bytes:
     """Only the state is read on the event loop. With many models, the rest would stall streams."""
     parts = (
         instruments.registry,

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from proxy.records import Observer, Reason, RequestRecord, Tenure, Usage
+from proxy.records import BackendInfo, Observer, Reason, RequestRecord, Usage
 
 REQUESTS_KEPT = 200
 SPANS_KEPT = 1000
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
 @dataclass(slots=True)
 class Span:
-    """One tenure on the timeline."""
+    """One info on the timeline."""
 
     number: int  # of its latest change
     launch: int
@@ -56,22 +56,22 @@ class Journal(Observer):
         if record.usage:
             self.totals[record.model, record.group] += record.usage
 
-    def launched(self, tenure: Tenure, reason: Reason) -> None:
-        span = Span(self._next(), tenure.launch, tenure.model, tenure.cards, time.time())
-        self._open[tenure.launch] = span
+    def launched(self, info: BackendInfo, reason: Reason) -> None:
+        span = Span(self._next(), info.launch, info.model, info.cards, time.time())
+        self._open[info.launch] = span
 
-    def loaded(self, tenure: Tenure, seconds: float) -> None:
-        self._change(tenure).loaded = time.time()
+    def loaded(self, info: BackendInfo, seconds: float) -> None:
+        self._change(info).loaded = time.time()
 
-    def evicting(self, tenure: Tenure, reason: Reason, detail: str) -> None:
-        self._change(tenure).stop_reason = reason
+    def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
+        self._change(info).stop_reason = reason
 
-    def stopped(self, tenure: Tenure) -> None:
-        self._change(tenure).stopped = time.time()
-        self._closed.append(self._open.pop(tenure.launch))
+    def stopped(self, info: BackendInfo) -> None:
+        self._change(info).stopped = time.time()
+        self._closed.append(self._open.pop(info.launch))
 
-    def _change(self, tenure: Tenure) -> Span:
-        span = self._open[tenure.launch]
+    def _change(self, info: BackendInfo) -> Span:
+        span = self._open[info.launch]
         span.number = self._next()
         return span
 

@@ -19,7 +19,7 @@ class LogLine(NamedTuple):
     text: str
 
 
-class Logbook(logging.Handler):
+class LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._numbers = itertools.count(1)

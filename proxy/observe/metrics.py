@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from proxy.catalog.models import Catalog
-from proxy.records import Observer, Outcome, Reason, RequestRecord, Tenure
+from proxy.records import BackendInfo, Observer, Outcome, Reason, RequestRecord
 
 # By the field of Usage that feeds them.
 _TOTALS = {
@@ -30,7 +30,7 @@ _LAUNCH_REASONS = (Reason.REQUEST, Reason.REPLICA, Reason.PRELOAD, Reason.MANUAL
 _EVICTION_REASONS = (*(r for r in Reason if r not in _LAUNCH_REASONS), Reason.MANUAL)
 
 
-class Instruments(Observer):
+class Metrics(Observer):
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
@@ -86,14 +86,14 @@ class Instruments(Observer):
                 if (value := getattr(usage, source)) is not None:
                     gauge.labels(model, record.group).set(value)
 
-    def launched(self, tenure: Tenure, reason: Reason) -> None:
-        if not tenure.is_loan:
-            self._launches.labels(tenure.model, reason).inc()
+    def launched(self, info: BackendInfo, reason: Reason) -> None:
+        if not info.is_loan:
+            self._launches.labels(info.model, reason).inc()
 
-    def loaded(self, tenure: Tenure, seconds: float) -> None:
-        if not tenure.is_loan:
-            self._load.labels(tenure.model).observe(seconds)
+    def loaded(self, info: BackendInfo, seconds: float) -> None:
+        if not info.is_loan:
+            self._load.labels(info.model).observe(seconds)
 
-    def evicting(self, tenure: Tenure, reason: Reason, detail: str) -> None:
-        if not tenure.is_loan:
-            self._evictions.labels(tenure.model, reason).inc()
+    def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
+        if not info.is_loan:
+            self._evictions.labels(info.model, reason).inc()

@@ -28,7 +28,7 @@ _LONGEST_LINE = 1 << 16
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may take 107 bytes
 
 
-class Nursery:
+class Supervisor:
     """A private folder for sockets, and the guardian that cleans up if this process is killed."""
 
     def __init__(self) -> None:
@@ -67,13 +67,13 @@ class Process:
         self,
         argv: Sequence[str],
         env: Mapping[str, str],
-        nursery: Nursery,
+        supervisor: Supervisor,
         on_lines: Callable[[list[str]], None],
         stop_argv: Sequence[str] = (),
     ) -> None:
         """`stop_argv` is for the guardian, which runs it if the proxy dies."""
         self._loop = asyncio.get_running_loop()
-        self._nursery = nursery
+        self._supervisor = supervisor
         self._on_lines = on_lines
         self._mark = uuid.uuid4().hex
         self._partial = b""
@@ -92,7 +92,7 @@ class Process:
         self.pid = self._popen.pid
         self._started = guardian.start_tick(self.pid)
         launch = {"leader": self.pid, "started": self._started, "stop_argv": list(stop_argv)}
-        nursery.tell(self._mark, launch | {"env": dict(env) if stop_argv else None})
+        supervisor.tell(self._mark, launch | {"env": dict(env) if stop_argv else None})
         assert self._popen.stdout
         self._output = self._popen.stdout
         os.set_blocking(self._output.fileno(), False)
@@ -144,7 +144,7 @@ class Process:
                     await asyncio.wait_for(self._exited.wait(), 0.1)
         await self.wait()
         self._close_output()
-        self._nursery.tell(self._mark, None)
+        self._supervisor.tell(self._mark, None)
 
     def _reap(self) -> None:
         self._popen.wait()

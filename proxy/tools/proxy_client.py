@@ -15,7 +15,7 @@ from proxy.config.values import Address, items
 from proxy.errors import ApiError, DealerError
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-_PATIENCE_SECONDS = 30
+_TIMEOUT = 30
 
 
 class NotRunning(DealerError):
@@ -23,14 +23,16 @@ class NotRunning(DealerError):
 
 
 @dataclass(frozen=True)
-class Remote:
+class ProxyClient:
     """Its calls block. They raise NotRunning, ApiError for a refusal, or else DealerError."""
 
     url: str
     key: str | None = field(default=None, repr=False)
 
     @classmethod
-    def find(cls, config: Path | None, url: str | None = None, key: str | None = None) -> "Remote":
+    def find(
+        cls, config: Path | None, url: str | None = None, key: str | None = None
+    ) -> "ProxyClient":
         """What is given wins over the environment, and that over the configuration."""
         url = url or os.environ.get("DEALER_URL")
         url = url and _root(url)
@@ -58,10 +60,10 @@ class Remote:
             return self._parse(response.read())
 
     def stream(
-        self, path: str, body: object = None, patience: float | None = _PATIENCE_SECONDS
+        self, path: str, body: object = None, timeout: float | None = _TIMEOUT
     ) -> Iterator[Any]:
         """The JSON value on each line of the answer, as it arrives. Blank lines are skipped."""
-        with self.open(path, body, patience) as response:
+        with self.open(path, body, timeout) as response:
             pending = b""
             # Unlike readline, read1 tells a broken answer from a complete one.
             while chunk := response.read1():
@@ -72,9 +74,9 @@ class Remote:
 
     @contextmanager
     def open(
-        self, path: str, body: object = None, patience: float | None = _PATIENCE_SECONDS
+        self, path: str, body: object = None, timeout: float | None = _TIMEOUT
     ) -> Iterator[http.client.HTTPResponse]:
-        """An unread 2xx answer; leaving the block hangs up. `patience` is the longest silence."""
+        """An unread 2xx answer; leaving the block hangs up. `timeout` is the longest silence."""
         parts = urlsplit(self.url)
         kind = (
             http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -84,7 +86,7 @@ class Remote:
         if body is not None:
             method, data = "POST", json.dumps(body).encode()
             headers["Content-Type"] = b"application/json"
-        with closing(kind(parts.netloc, timeout=patience)) as connection:
+        with closing(kind(parts.netloc, timeout=timeout)) as connection:
             with self._explaining():
                 try:
                     connection.request(method, parts.path + path, data, headers)

@@ -40,16 +40,16 @@ async def ask(session, rng, number, faulty):
         script |= rng.choice(
             [{"crash_after": 2}, {"cut_after": 2}, {"stall_after": 2}, {"drop": 1}]
         )
-    patience = rng.choice([0.002, 0.02, 0.5]) if rng.random() < 0.2 else None
+    timeout = rng.choice([0.002, 0.02, 0.5]) if rng.random() < 0.2 else None
     body = {"model": model, "stream": stream, "x": script}
     try:
         async with (
-            asyncio.timeout(patience),
+            asyncio.timeout(timeout),
             session.post("/v1/chat/completions", json=body) as reply,
         ):
             text = await reply.text()
     except TimeoutError:
-        assert patience, "a request was never answered"
+        assert timeout, "a request was never answered"
         return "hung up"
     except aiohttp.ClientPayloadError:
         return "failed"

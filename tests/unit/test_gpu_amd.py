@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from proxy.gpu.sensors import Probe
+from proxy.gpu.card import CardReading
+from proxy.gpu.sensors import Sensors
 from proxy.llama.binary import Device
-from proxy.records import CardReading
 from tests.support.sysfs import GIB, Machine, four_cards, write
 
 NAMES = ["ROCm0", "ROCm1", "ROCm2", "ROCm3"]
@@ -20,13 +20,13 @@ def machine(tmp_path):
 
 def matched(machine, names=NAMES, listed=None, **env):
     """Which of the machine's cards each name stands for."""
-    probe = Probe(names, machine.env | env, listed=listed)
+    probe = Sensors(names, machine.env | env, listed=listed)
     return {name: probe.vram_used(name) for name in probe.cards}
 
 
 def test_readings(machine):
     machine.gpus[1].set(vram_used=5 * GIB, busy_percent=85, watts=212.5, celsius=71)
-    probe = Probe(["ROCm1", "ROCm9", "CPU0", "box:50052", "all"], {}, machine.root)
+    probe = Sensors(["ROCm1", "ROCm9", "CPU0", "box:50052", "all"], {}, machine.root)
     assert probe.read() == {"ROCm1": CardReading(5 * GIB, 32 * GIB, 0.85, 212.5, 71)}
     assert probe.vram_used("CPU0") is None
 
@@ -35,7 +35,7 @@ def test_missing_and_garbled_readings_are_left_out(machine):
     folder = machine.gpus[0].folder
     (folder / "hwmon/hwmon3/power1_average").unlink()
     write(folder, {"gpu_busy_percent": "N/A"})
-    probe = Probe(NAMES, machine.env)
+    probe = Sensors(NAMES, machine.env)
     assert probe.read()["ROCm0"] == CardReading(0, 32 * GIB, celsius=30)
     write(folder, {"hwmon/hwmon3/power1_input": 9_000_000})
     assert probe.read()["ROCm0"].watts == 9
@@ -50,7 +50,7 @@ def test_a_sleeping_card_has_only_its_bookkeeping_read(machine, monkeypatch):
     monkeypatch.setattr(
         kind, "read_text", lambda p, **o: opened.append(p.name) or read_text(p, **o)
     )
-    assert Probe(["ROCm0"], machine.env).read() == {"ROCm0": CardReading(0, 32 * GIB)}
+    assert Sensors(["ROCm0"], machine.env).read() == {"ROCm0": CardReading(0, 32 * GIB)}
     harmless = {"properties", "runtime_status", "mem_info_vram_used", "mem_info_vram_total"}
     assert set(opened) == harmless
 
@@ -111,4 +111,4 @@ def test_vulkan_is_matched_only_for_a_lone_card(tmp_path):
 
 
 def test_a_machine_without_cards(tmp_path):
-    assert Probe([*NAMES, "Vulkan0"], {}, tmp_path / "nowhere").read() == {}
+    assert Sensors([*NAMES, "Vulkan0"], {}, tmp_path / "nowhere").read() == {}

@@ -1,5 +1,5 @@
+from proxy.gpu.card import CardReading
 from proxy.gpu.energy import EnergyMeter
-from proxy.records import CardReading
 
 
 def feed(*samples):

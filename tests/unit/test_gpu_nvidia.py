@@ -6,8 +6,8 @@ import pynvml
 import pytest
 
 from proxy.gpu import nvidia
-from proxy.gpu.sensors import Probe
-from proxy.records import CardReading
+from proxy.gpu.card import CardReading
+from proxy.gpu.sensors import Sensors
 from tests.support.sysfs import GIB, Machine
 
 BUSES = [0x41, 0x01, 0x21]  # in NVML's order
@@ -46,12 +46,12 @@ def machine(tmp_path, monkeypatch):
 
 
 def buses(machine, env):
-    probe = Probe(NAMES, machine.env | env)
+    probe = Sensors(NAMES, machine.env | env)
     return [probe.vram_used(name) for name in NAMES]
 
 
 def test_readings(machine, monkeypatch):
-    probe = Probe(["CUDA0"], machine.env | BY_BUS)
+    probe = Sensors(["CUDA0"], machine.env | BY_BUS)
     assert probe.read() == {"CUDA0": CardReading(1, 24 * GIB, 0.4, 250.5, 60, 7)}
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", unsupported)
     assert probe.read() == {"CUDA0": CardReading(1, 24 * GIB, 0.4, 250.5, 60)}
@@ -60,7 +60,7 @@ def test_readings(machine, monkeypatch):
 
 
 def test_peers_and_holders(machine):
-    a, b, c = Probe(NAMES, machine.env | BY_BUS).hardware.values()
+    a, b, c = Sensors(NAMES, machine.env | BY_BUS).hardware.values()
     assert (a.reaches(b), a.reaches(c), a.holders()) == (True, False, {9: GIB})
 
 
@@ -91,7 +91,7 @@ def test_a_driver_older_than_pynvml(machine, monkeypatch):
         raise pynvml.NVMLLibraryMismatchError
 
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", too_old)
-    assert Probe(NAMES, machine.env | BY_BUS).hardware["CUDA0"].holders() == {}
+    assert Sensors(NAMES, machine.env | BY_BUS).hardware["CUDA0"].holders() == {}
 
 
 def test_without_a_driver(machine, monkeypatch):

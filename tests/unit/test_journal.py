@@ -1,5 +1,5 @@
 from proxy.observe.history import REQUESTS_KEPT, SPANS_KEPT, Journal
-from proxy.records import Outcome, Reason, RequestRecord, Tenure, Usage
+from proxy.records import BackendInfo, Outcome, Reason, RequestRecord, Usage
 
 
 def test_old_requests_are_forgotten_but_still_counted():
@@ -13,12 +13,12 @@ def test_old_requests_are_forgotten_but_still_counted():
 
 
 def test_a_span_is_news_at_each_change_and_an_open_one_is_never_forgotten():
-    journal, resident = Journal(), Tenure(0, "resident", "g", ("A",))
+    journal, resident = Journal(), BackendInfo(0, "resident", "g", ("A",))
     journal.launched(resident, Reason.PRELOAD)
     for launch in range(1, SPANS_KEPT + 50):
-        tenure = Tenure(launch, "visitor", "h", ("B",))
-        journal.launched(tenure, Reason.REQUEST)
-        journal.stopped(tenure)
+        info = BackendInfo(launch, "visitor", "h", ("B",))
+        journal.launched(info, Reason.REQUEST)
+        journal.stopped(info)
     assert len(journal.spans_after(0)) == SPANS_KEPT + 1
     seen = journal.latest
     assert journal.spans_after(seen) == []

@@ -1,7 +1,7 @@
 import pytest
 
 from proxy.backends import prefetch
-from proxy.backends.server import load_patience
+from proxy.backends.server import default_load_timeout
 from proxy.catalog.models import Deployment
 
 GIB = 1 << 30
@@ -18,7 +18,7 @@ def huge(tmp_path):
 
 
 def test_80_gib_from_a_slow_disk_is_no_time_out(huge):
-    assert load_patience(huge) > 80 * GIB / 20e6
+    assert default_load_timeout(huge) > 80 * GIB / 20e6
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,19 @@
 from proxy.catalog.build import build_catalog
 from proxy.catalog.listing import Listing
-from proxy.catalog.load_reports import Reports
+from proxy.catalog.load_reports import LoadReports
 from proxy.config.schema import Config
 from tests.support.gguf_files import write_gguf
 
 
 def test_the_listing_follows_the_file_and_the_command(tmp_path):
-    path, listing = tmp_path / "m.gguf", Listing(Reports(tmp_path))
+    path, listing = tmp_path / "m.gguf", Listing(LoadReports(tmp_path))
 
     def catalog(flags):
         command = f"{tmp_path}/llama-server -m {path} --device none {flags}"
         return build_catalog(Config(models={"a": {"cmd": command}}))
 
     def context(catalog):
-        return listing.traits(catalog, ["a"])["a"].context
+        return listing.metadata(catalog, ["a"])["a"].context
 
     first = catalog("")
     assert context(first) is None

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from proxy.catalog.build import load_catalog
-from proxy.catalog.load_reports import Reports
+from proxy.catalog.load_reports import LoadReports
 from proxy.cli import opencode
 from proxy.errors import DealerError
 from proxy.paths import state_folder
@@ -96,7 +96,7 @@ def test_the_last_load_counts_until_the_command_changes(printed, tmp_path):
     printed({"a": llama("")})
     model = load_catalog(tmp_path / "config.yaml").models["a"]
     props = {"default_generation_settings": {"n_ctx": 50176}, "modalities": {"vision": True}}
-    asyncio.run(Reports(state_folder()).record(model, 1, props))
+    asyncio.run(LoadReports(state_folder()).record(model, 1, props))
     result = printed({"a": llama("")})
     assert (result.models["a"]["limit"]["context"], result.notes) == (50176, "")
     assert result.models["a"]["attachment"]

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from proxy.errors import ApiError, DealerError
-from proxy.tools.proxy_client import NotRunning, Remote
+from proxy.tools.proxy_client import NotRunning, ProxyClient
 from tests.support.dealer import free_port
 
 
@@ -25,7 +25,7 @@ def config(tmp_path):
 
 
 def answering(answer):
-    """A Remote whose server sends these bytes once."""
+    """A ProxyClient whose server sends these bytes once."""
     server = socket.create_server(("127.0.0.1", 0))
 
     def serve():
@@ -34,41 +34,43 @@ def answering(answer):
             connection.sendall(answer)
 
     threading.Thread(target=serve, daemon=True).start()
-    return Remote(f"http://127.0.0.1:{server.getsockname()[1]}")
+    return ProxyClient(f"http://127.0.0.1:{server.getsockname()[1]}")
 
 
 def test_options_win_over_the_environment_and_that_over_the_file(config, monkeypatch):
-    assert Remote.find(None) == Remote("http://127.0.0.1:8080")
-    assert Remote.find(config) == Remote("http://127.0.0.1:9000", "first")
+    assert ProxyClient.find(None) == ProxyClient("http://127.0.0.1:8080")
+    assert ProxyClient.find(config) == ProxyClient("http://127.0.0.1:9000", "first")
     monkeypatch.setenv("DEALER_LISTEN", "[::]:9001")
     monkeypatch.setenv("DEALER_API_KEYS", "a,b")
-    assert Remote.find(config) == Remote.find(None) == Remote("http://[::1]:9001", "a")
+    assert (
+        ProxyClient.find(config) == ProxyClient.find(None) == ProxyClient("http://[::1]:9001", "a")
+    )
     monkeypatch.setenv("DEALER_URL", "http://box:1")
     monkeypatch.setenv("DEALER_API_KEY", "c")
-    assert Remote.find(config) == Remote("http://box:1", "c")
-    assert Remote.find(config, "http://box:2", "d") == Remote("http://box:2", "d")
+    assert ProxyClient.find(config) == ProxyClient("http://box:1", "c")
+    assert ProxyClient.find(config, "http://box:2", "d") == ProxyClient("http://box:2", "d")
 
 
 def test_the_files_key_goes_to_its_own_address_only(config):
-    assert Remote.find(config, "localhost:9000").key == "first"
-    assert Remote.find(config, "localhost:9001").key is None
-    assert Remote.find(config, "box:9000").key is None
+    assert ProxyClient.find(config, "localhost:9000").key == "first"
+    assert ProxyClient.find(config, "localhost:9001").key is None
+    assert ProxyClient.find(config, "box:9000").key is None
 
 
 @pytest.mark.parametrize("url", ["box:1", "http://box:1/", "http://box:1/v1", " box:1/ui "])
 def test_an_address_as_people_paste_it(url):
-    assert Remote.find(None, url).url == "http://box:1"
+    assert ProxyClient.find(None, url).url == "http://box:1"
 
 
 @pytest.mark.parametrize("url", ["9000", ":9000", "9000/v1"])
 def test_a_lone_port_is_on_this_machine(url):
-    assert Remote.find(None, url).url == "http://127.0.0.1:9000"
+    assert ProxyClient.find(None, url).url == "http://127.0.0.1:9000"
 
 
 def test_the_address_is_read_without_the_slow_imports(config):
     code = (
         "import pathlib, sys; from proxy.cli import load, logs, status, unload, connect;"
-        "print(connect.Remote.find(pathlib.Path(sys.argv[1])).key,"
+        "print(connect.ProxyClient.find(pathlib.Path(sys.argv[1])).key,"
         "sys.modules.keys() & {'pydantic', 'aiohttp'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, config]) == b"first set()\n"
@@ -78,13 +80,13 @@ def test_the_address_is_read_without_the_slow_imports(config):
 def test_malformed_keys_are_refused_without_repeating_them(keys, monkeypatch):
     monkeypatch.setenv("DEALER_API_KEYS", keys)
     with pytest.raises(DealerError, match=r"^listen or api_keys is malformed; see [^;]*check`$"):
-        Remote.find(None)
+        ProxyClient.find(None)
 
 
 @pytest.mark.parametrize("url", ["ftp://box", "box:port", "http://", "http://me:hunter2@box"])
 def test_a_bad_address_is_refused_without_repeating_it(url):
     with pytest.raises(DealerError, match="write the proxy's URL like") as caught:
-        Remote.find(None, url)
+        ProxyClient.find(None, url)
     assert "hunter2" not in str(caught.value)
 
 
@@ -92,19 +94,19 @@ def test_mistakes_elsewhere_in_the_file_do_not_hide_the_proxy(config, monkeypatc
     monkeypatch.setenv("MY_KEY", "007")
     text = "listen: 9000\r\napi_keys: ${MY_KEY}\r\nmodles:\r\n  a:\r\n    url: ${NOT_SET}\r\n"
     config.write_text(text, "utf-8-sig")
-    assert Remote.find(config) == Remote("http://127.0.0.1:9000", "007")
+    assert ProxyClient.find(config) == ProxyClient("http://127.0.0.1:9000", "007")
 
 
 def test_an_unreadable_file_matters_only_without_a_url(config):
     config.write_text("listen: [")
     with pytest.raises(DealerError, match=r"malformed.*use --url"):
-        Remote.find(config)
-    assert Remote.find(config, "box:1") == Remote("http://box:1")
+        ProxyClient.find(config)
+    assert ProxyClient.find(config, "box:1") == ProxyClient("http://box:1")
 
 
 def test_nothing_listening_is_told_from_other_failures():
     with pytest.raises(NotRunning):
-        Remote(f"http://127.0.0.1:{free_port()}").call("/")
+        ProxyClient(f"http://127.0.0.1:{free_port()}").call("/")
     for answer, message in [
         (b"SSH-2.0\r\n", "does not answer like a llama-dealer"),
         (b"HTTP/1.0 200 OK\r\n\r\n<html>", "does not answer like a llama-dealer"),

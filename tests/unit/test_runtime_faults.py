@@ -5,8 +5,8 @@ import os
 import threading
 from types import SimpleNamespace
 
-from proxy.backends import telemetry
 from proxy.concurrency import keep_running
+from proxy.gpu import sampler as telemetry
 from proxy.process import child as process
 
 
@@ -15,8 +15,8 @@ async def test_a_process_that_cannot_be_signalled_is_waited_for_and_named(monkey
         raise PermissionError
 
     monkeypatch.setattr(process, "_KILL_SECONDS", 0)
-    with process.Nursery() as nursery:
-        child = process.Process(["sleep", "60"], os.environ, nursery, print)
+    with process.Supervisor() as supervisor:
+        child = process.Process(["sleep", "60"], os.environ, supervisor, print)
         with monkeypatch.context() as as_another_user:
             as_another_user.setattr(os, "kill", refuse)
             stop = asyncio.create_task(child.stop(grace=0))
@@ -31,7 +31,7 @@ async def test_a_process_that_cannot_be_signalled_is_waited_for_and_named(monkey
 async def test_a_card_that_hangs_when_it_is_read_holds_up_no_stop(monkeypatch):
     freed = threading.Event()
     monkeypatch.setattr(telemetry, "_READ_SECONDS", 0.01)
-    cards = telemetry.Telemetry()
+    cards = telemetry.Sampler()
     cards._probe = SimpleNamespace(cards=["ROCm0"], vram_used=lambda _: freed.wait(10))
     assert await cards.vram_used(["ROCm0"]) == {}
     freed.set()

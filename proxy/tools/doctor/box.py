@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from proxy.catalog.models import Catalog, Deployment
-from proxy.gpu.sensors import Probe
+from proxy.gpu.sensors import Sensors
 from proxy.gpu.sysfs import INTEL
 from proxy.llama.devices import canonical, family_and_number, is_cpu, is_remote
 from proxy.tools.doctor import options
@@ -24,7 +24,7 @@ class Box:
         self.deployments = [d for m in catalog.models.values() for d in m.deployments]
         claimed = {card for deployment in self.deployments for card in local_cards(deployment)}
         self.claimed = [card for card in catalog.cards if card in claimed]
-        probe = Probe(catalog.cards, listed=catalog.devices)
+        probe = Sensors(catalog.cards, listed=catalog.devices)
         self.host = probe.host
         self.hardware = probe.hardware
         self.readings = probe.read()

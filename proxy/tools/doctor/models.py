@@ -170,7 +170,7 @@ def _check_listed(binary: Binary, line: CommandLine) -> Iterator[Finding]:
 
 
 def _check_claim(deployment: Deployment) -> Iterator[Finding]:
-    if deployment.doubt and len(deployment.cards) > 1:
-        cause, _, fix = deployment.doubt.partition("; ")
+    if deployment.warning and len(deployment.cards) > 1:
+        cause, _, fix = deployment.warning.partition("; ")
         problem = f"{cause}, so it claims {', '.join(deployment.cards)} and keeps others off them"
         yield Finding(Severity.NOTE, Check.WIDE_CLAIM, problem, fix)

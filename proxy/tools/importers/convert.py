@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from proxy.catalog.build import build_catalog
 from proxy.catalog.models import Catalog
-from proxy.catalog.names import some_of
 from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.config.document import Document
 from proxy.config.load import ConfigFile, explain, read_config, read_text
 from proxy.errors import DealerError, KeyPath, SettingError
 from proxy.scheduler.placement import can_coexist
+from proxy.text import some_of
 from proxy.tools.importers.draft import Draft
 from proxy.tools.importers.llama_swap import convert_swap
 from proxy.tools.importers.preset import convert_preset, is_preset

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from proxy.catalog.names import some_of
 from proxy.config.document import json_value
+from proxy.text import some_of
 
 _ORDER = ("api_keys", "groups", "fragments", "models", "pools")
 

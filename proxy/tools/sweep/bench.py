@@ -10,15 +10,15 @@ from pathlib import Path
 
 from proxy.backends.health import wait_for_trouble
 from proxy.backends.server import Server
-from proxy.backends.telemetry import Telemetry
 from proxy.catalog.metadata import layers_asked_for
 from proxy.catalog.models import Catalog, Deployment
 from proxy.catalog.preflight import find_problem
 from proxy.errors import BackendError
-from proxy.gpu.sensors import Probe
+from proxy.gpu.sampler import Sampler
+from proxy.gpu.sensors import Sensors
 from proxy.llama import flags
 from proxy.llama.devices import is_cpu
-from proxy.process.child import Nursery
+from proxy.process.child import Supervisor
 from proxy.tools.sweep import sensors
 from proxy.tools.sweep.cards import Announce, Lender
 from proxy.tools.sweep.racing import unless
@@ -40,21 +40,25 @@ class Job:
 
 class Bench:
     def __init__(
-        self, catalog: Catalog, nursery: Nursery, lender: Lender, status: Callable[[str], None]
+        self,
+        catalog: Catalog,
+        supervisor: Supervisor,
+        lender: Lender,
+        status: Callable[[str], None],
     ) -> None:
         self._catalog = catalog
-        self._nursery = nursery
+        self._supervisor = supervisor
         self._lender = lender
         self._status = status
-        self._probe = Probe(catalog.cards, listed=catalog.devices)
-        self._telemetry = Telemetry()
+        self._probe = Sensors(catalog.cards, listed=catalog.devices)
+        self._telemetry = Sampler()
 
     async def run(self, job: Job) -> Launch:
         """A variant's failure is in the result. Raises DealerError if the cards cannot be had."""
         variant = job.variant
         if problem := variant.problem or await find_problem(variant.model, variant.deployment):
             return Launch(variant.key, failure=problem)
-        await self._telemetry.watch(self._catalog)
+        await self._telemetry.watch(self._catalog.cards, self._catalog.devices)
         return await self._lender.run(variant.deployment.cards, partial(self._on_cards, job))
 
     async def _on_cards(self, job: Job, announce: Announce) -> Launch:
@@ -83,7 +87,7 @@ class Bench:
             log.write(f"$ {model.shown_command(deployment)}\n")
             self._status("loading")
             try:
-                server = Server(model, deployment, self._nursery, heard)
+                server = Server(model, deployment, self._supervisor, heard)
             except BackendError as error:
                 return Launch(job.variant.key, failure=model.secrets.mask(str(error)))
             try:

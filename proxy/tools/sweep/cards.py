@@ -11,7 +11,7 @@ from urllib.parse import quote
 from proxy.errors import ApiError, DealerError
 from proxy.paths import state_folder
 from proxy.process import guardian
-from proxy.tools.proxy_client import NotRunning, Remote
+from proxy.tools.proxy_client import NotRunning, ProxyClient
 from proxy.tools.sweep.racing import unless
 
 _T = TypeVar("_T")
@@ -21,7 +21,7 @@ Work = Callable[[Announce], Coroutine[Any, Any, _T]]
 
 class Lender:
     def __init__(
-        self, remote: Remote, note: Callable[[str], None], status: Callable[[str], None]
+        self, remote: ProxyClient, note: Callable[[str], None], status: Callable[[str], None]
     ) -> None:
         self._remote = remote
         self._note = note
@@ -81,7 +81,7 @@ async def _tell_nobody(pid: int) -> None:
 
 
 class _Claim:
-    def __init__(self, remote: Remote, cards: Sequence[str]) -> None:
+    def __init__(self, remote: ProxyClient, cards: Sequence[str]) -> None:
         self._remote = remote
         self._cards = list(cards)
         self._id: str | None = None

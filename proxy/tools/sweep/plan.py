@@ -7,7 +7,7 @@ from proxy.catalog.models import Catalog, Model
 from proxy.catalog.preflight import missing_files
 from proxy.config.load import suggest
 from proxy.errors import DealerError
-from proxy.gpu.sensors import Probe
+from proxy.gpu.sensors import Sensors
 from proxy.llama import flags
 from proxy.llama.devices import is_cpu
 from proxy.tools.sweep.axes import Axis, group_axis, value_axis
@@ -62,7 +62,7 @@ def refuse_hopeless(variants: Sequence[Variant]) -> None:
 
 
 def require_power_readings(catalog: Catalog, variants: Sequence[Variant]) -> None:
-    matched = Probe(catalog.cards, listed=catalog.devices).cards
+    matched = Sensors(catalog.cards, listed=catalog.devices).cards
     for variant in variants:
         gpus = [card for card in variant.deployment.cards if not is_cpu(card)]
         if unread := [card for card in gpus or ["the CPU"] if card not in matched]:

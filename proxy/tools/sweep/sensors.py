@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from proxy.gpu.energy import EnergyMeter
-from proxy.gpu.sensors import Probe
+from proxy.gpu.sensors import Sensors
 from proxy.gpu.sysfs import text
 from proxy.llama.devices import is_cpu
 from proxy.llama.log import REAL_BUFFER
@@ -21,7 +21,7 @@ TELLS_OF_PIPELINING = re.compile("model buffer size|sched copies|pipeline parall
 
 
 async def metered(
-    work: Callable[[], Awaitable[_T]], probe: Probe, cards: Sequence[str]
+    work: Callable[[], Awaitable[_T]], probe: Sensors, cards: Sequence[str]
 ) -> tuple[_T, float | None]:
     """The joules that the cards took meanwhile; None unless all gave every reading."""
     gpus = [card for card in cards if not is_cpu(card)]

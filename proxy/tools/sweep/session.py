@@ -8,8 +8,8 @@ from pathlib import Path
 
 from proxy.errors import DealerError
 from proxy.kv.identity import digest
-from proxy.process.child import Nursery
-from proxy.tools.proxy_client import Remote
+from proxy.process.child import Supervisor
+from proxy.tools.proxy_client import ProxyClient
 from proxy.tools.sweep import table
 from proxy.tools.sweep.bench import Bench
 from proxy.tools.sweep.cards import Lender
@@ -41,7 +41,7 @@ class Order:
 
 
 class Session:
-    def __init__(self, order: Order, remote: Remote) -> None:
+    def __init__(self, order: Order, remote: ProxyClient) -> None:
         self._order = order
         self._remote = remote
         results = [Result(number, variant) for number, variant in enumerate(order.variants, 1)]
@@ -73,8 +73,8 @@ class Session:
         but = ", without --fresh," * self._order.fresh
         again = f"the same command{but} goes on from {journal.folder}"
         try:
-            with Nursery() as nursery, Progress() as progress:
-                asyncio.run(self._work(journal, nursery, progress))
+            with Supervisor() as supervisor, Progress() as progress:
+                asyncio.run(self._work(journal, supervisor, progress))
         except asyncio.CancelledError:
             self._report(journal.folder)
             print(f"Interrupted, so this is not final; {again}.")
@@ -97,7 +97,7 @@ class Session:
         print(f"\n{text}", end="")
         return 0
 
-    async def _work(self, journal: Journal, nursery: Nursery, progress: Progress) -> None:
+    async def _work(self, journal: Journal, supervisor: Supervisor, progress: Progress) -> None:
         order, contest = self._order, self._contest
         task = asyncio.current_task()
         assert task
@@ -109,7 +109,7 @@ class Session:
         if journal.launches:
             progress.note(f"Resuming from {journal.folder}; --fresh would start again.")
         lender = Lender(self._remote, progress.note, progress.status)
-        bench = Bench(order.grid.catalog, nursery, lender, progress.status)
+        bench = Bench(order.grid.catalog, supervisor, lender, progress.status)
         runner = Runner(contest, order.workload, bench, journal, progress)
         await runner.measure()
         best = next(iter(contest.ranked()), contest.baseline)

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from proxy.catalog.models import Catalog
+from proxy.gpu.card import CardReading
 from proxy.gpu.energy import EnergyMeter
-from proxy.gpu.sensors import Probe
-from proxy.records import CardReading, Observer, Reason, Tenure
+from proxy.gpu.sensors import Sensors
+from proxy.llama.binary import Device
+from proxy.records import BackendInfo, Observer, Reason
 
 _TICK_SECONDS = 1
 _TICKS_WHILE_FREE = 10  # a card that is read every 5 s never falls asleep
@@ -18,27 +19,27 @@ _RELEASE_SECONDS = 5
 _RELEASE_SLACK = 256 << 20
 
 
-class Telemetry(Observer):
+class Sampler(Observer):
     def __init__(self) -> None:
         self.readings: dict[str, CardReading] = {}
         self.card_joules: dict[str, float] = defaultdict(float)
         self.model_joules: dict[tuple[str, str], float] = defaultdict(float)  # by model and group
-        self._probe: Probe | None = None
+        self._probe: Sensors | None = None
         self._cards: Sequence[str] = ()
         self._meters: dict[str, EnergyMeter] = defaultdict(EnergyMeter)
-        self._owners: list[Tenure] = []
+        self._owners: list[BackendInfo] = []
 
-    async def watch(self, catalog: Catalog) -> None:
-        if catalog.cards != self._cards:
-            self._probe = await asyncio.to_thread(Probe, catalog.cards, listed=catalog.devices)
-            self._cards, self.readings = catalog.cards, {}
+    async def watch(self, cards: Sequence[str], devices: Mapping[str, Device]) -> None:
+        if cards != self._cards:
+            self._probe = await asyncio.to_thread(Sensors, cards, listed=devices)
+            self._cards, self.readings = cards, {}
             self._meters.clear()
 
-    def launched(self, tenure: Tenure, reason: Reason) -> None:
-        self._owners.append(tenure)
+    def launched(self, info: BackendInfo, reason: Reason) -> None:
+        self._owners.append(info)
 
-    def stopped(self, tenure: Tenure) -> None:
-        self._owners.remove(tenure)
+    def stopped(self, info: BackendInfo) -> None:
+        self._owners.remove(info)
 
     async def run(self) -> None:
         for tick in itertools.count():

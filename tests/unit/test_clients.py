@@ -1,15 +1,17 @@
-"""What `llama-dealer opencode` prints. The real OpenCode runs on it in tests/real."""
+"""What `llama-dealer client` prints. The real clients run on it in tests/real."""
 
 import asyncio
 import json
-from argparse import Namespace
+import subprocess
+import tomllib
+from argparse import ArgumentParser, Namespace
 
 import pytest
 import yaml
 
 from proxy.catalog.build import load_catalog
 from proxy.catalog.load_reports import LoadReports
-from proxy.cli import opencode
+from proxy.cli import client, opencode
 from proxy.errors import DealerError
 from proxy.paths import state_folder
 from tests.support.gguf_files import write_gguf
@@ -26,12 +28,22 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def printed(tmp_path, capsys):
-    def printed(models, url=None, **config):
+def run(tmp_path, capsys):
+    def run(command, arguments, models, **config):
         path = tmp_path / "config.yaml"
         path.write_text(yaml.safe_dump({"models": models} | config, sort_keys=False))
-        assert opencode.run(Namespace(config=path, url=url)) == 0
-        text, notes = capsys.readouterr()
+        parser = ArgumentParser()
+        command.add_arguments(parser)
+        assert command.run(parser.parse_args([*arguments, "--config", str(path)])) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def printed(run):
+    def printed(models, url=None, **config):
+        text, notes = run(opencode, ["--url", url] if url else [], models, **config)
         document = json.loads(text)
         provider = document["provider"]["llama-dealer"]
         return Namespace(text=text, notes=notes, default=document["model"], **provider)
@@ -129,3 +141,52 @@ def test_refusals(printed):
         printed({"a": llama("--reranking")})
     with pytest.raises(DealerError, match="give --url"):
         printed({"a": llama()}, listen="127.0.0.1:0")
+
+
+def sourced(text, **env):
+    """The environment of a program that a shell starts after these lines."""
+    shell = subprocess.run(["sh", "-c", f"{text}env -0"], env=env, capture_output=True, check=True)
+    return dict(item.split("=", 1) for item in shell.stdout.decode().split("\0") if item)
+
+
+def test_opencode_is_short_for_client_opencode(run):
+    assert run(client, ["opencode"], {"a": llama()}) == run(opencode, [], {"a": llama()})
+
+
+def test_claude_code_gets_one_model_with_its_context(run):
+    name = "it's $HOME; `x`"
+    models = {"other": llama(), name: llama("-c 131072 -np 2")}
+    text, notes = run(client, ["claude", "--model", name], models, api_keys=["open-sesame"])
+    env = sourced(text, DEALER_API_KEY="mine", ANTHROPIC_API_KEY="for-another-service")
+    assert {value for key, value in env.items() if key.endswith("_MODEL")} == {name}
+    assert env["ANTHROPIC_BASE_URL"] == "http://127.0.0.1:8080"
+    assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "65536"
+    assert int(env["API_TIMEOUT_MS"]) == int(env["CLAUDE_STREAM_IDLE_TIMEOUT_MS"]) > 1800_000
+    assert env["ANTHROPIC_AUTH_TOKEN"] == "mine" and "ANTHROPIC_API_KEY" not in env
+    assert "sesame" not in text + notes
+
+
+def test_codex_gets_valid_toml(run):
+    name = 'a"\N{LLAMA}'
+    settings = {"api_keys": ["open-sesame"], "timeouts": {"queue": "9h"}}
+    text, _ = run(client, ["codex"], {name: llama()}, **settings)
+    config = tomllib.loads(text)
+    provider = config["model_providers"][config["model_provider"]]
+    assert (config["model"], config["model_context_window"]) == (name, 65536)
+    assert config["model_auto_compact_token_limit"] == 49152
+    assert provider["stream_idle_timeout_ms"] > 9 * 3600_000
+    assert provider["env_key"] == "DEALER_API_KEY" and "sesame" not in text
+
+
+@pytest.mark.parametrize(("card", "task_model"), [("ROCm0", ""), ("ROCm1", "small")])
+def test_open_webui_gets_a_task_model_only_if_that_causes_no_swap(run, card, task_model):
+    models = {"big": llama(), "small": llama(f"-c 4096 --device {card}", preload=True)}
+    env = sourced(run(client, ["open-webui"], models).out, AIOHTTP_CLIENT_TIMEOUT="300")
+    assert (env["TASK_MODEL_EXTERNAL"], env["AIOHTTP_CLIENT_TIMEOUT"]) == (task_model, "")
+    assert json.loads(env["OPENAI_API_CONFIGS"])["0"]["headers"] == {"X-Dealer-Task": "{{TASK}}"}
+
+
+@pytest.mark.parametrize(("name", "message"), [("bog", "did you mean big"), ("e", "a chat model")])
+def test_a_wrong_model_is_refused(run, name, message):
+    with pytest.raises(DealerError, match=message):
+        run(client, ["codex", "--model", name], {"big": llama(), "e": llama("--embeddings")})

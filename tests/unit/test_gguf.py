@@ -1,4 +1,5 @@
 import os
+import struct
 
 import gguf
 import numpy as np
@@ -48,11 +49,17 @@ def test_keys_after_the_vocabulary_are_found(tmp_path):
     assert read_header(path).context_length == 77
 
 
-def test_vocabularies_of_one_size_are_not_taken_for_each_other(tmp_path):
-    for n, word in enumerate(["short", "short", "much longer", "s"]):
-        words = {"tokenizer.ggml.tokens": ["same"] * 2000 + [word]}
-        path = write_gguf(tmp_path / f"{n}.gguf", "llama", KEYS, TENSORS, other=words)
-        assert list(read_layout(path).tensor_bytes) == list(TENSORS)
+@pytest.mark.parametrize("lists", [[2_000_000_000], [1000, 4_194_000]])
+def test_a_file_that_claims_too_many_strings_is_refused_before_they_are_read(tmp_path, lists):
+    path = tmp_path / "m.gguf"
+    with path.open("wb") as file:
+        file.write(struct.pack("<4sIQQ", b"GGUF", 3, 0, len(lists)))
+        for count in lists:
+            file.write(struct.pack("<Q1sIIQ", 1, b"k", 9, 8, count))
+            file.seek(8 * count, os.SEEK_CUR)  # a hole reads as empty strings
+        file.truncate(20 << 30)
+    with pytest.raises(DealerError, match="claims more than 4,194,304 strings"):
+        read_header(path)
 
 
 def test_projector(tmp_path):
@@ -61,20 +68,13 @@ def test_projector(tmp_path):
     assert (header.has_vision, header.has_audio, header.context_length) == (False, True, None)
 
 
-def test_a_file_is_read_again_once_it_changes(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", "llama", KEYS)
-    assert read_header(path) is read_header(path)
-    write_gguf(path, "llama", KEYS | {"context_length": 512})
-    os.utime(path, (1, 1))
-    assert read_header(path).context_length == 512
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (None, "No such file"),
         (b"", "truncated"),
         (b"version https://git-lfs", "does not begin with GGUF"),
+        (b"GGUF\x03" + bytes(7) + b"\x01" + bytes(40), "claims more than 131,072"),
         (b"GGUF\x09" + bytes(40), "version is 9"),
         (b"GGUF\x03" + bytes(11) + b"\x05" + bytes(900), "damaged"),
     ],

@@ -1,4 +1,4 @@
-"""As a program, prints the PCI address of CUDA0, CUDA1 and so on, as the driver numbers them.
+"""A program that prints the PCI address of CUDA0, CUDA1 and so on, as the driver numbers them.
 
 It has a process of its own because CUDA reads its masks only once, and cannot be unloaded. It
 creates no context, so it takes no VRAM.

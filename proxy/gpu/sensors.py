@@ -1,8 +1,7 @@
-"""Matches the configuration's card names to hardware, and reads it."""
+"""Matches the configuration's card names to hardware. Everything here blocks."""
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from proxy.gpu import amd, nvidia
 from proxy.gpu.card import Card, CardReading
@@ -10,43 +9,37 @@ from proxy.gpu.sysfs import AMD, NVIDIA, Host
 from proxy.llama.binary import Device
 from proxy.llama.devices import family_and_number, visible_ids
 
+FAMILIES_WITH_SENSORS = ("ROCm", "CUDA", "Vulkan")
+
 
 class Sensors:
-    """Every method blocks, and none raises. A card that is in doubt is left out."""
+    """The hardware behind some card names. A name that is not matched for certain is left out."""
 
     def __init__(
         self,
         cards: Sequence[str],
         env: Mapping[str, str] = os.environ,
-        root: Path | None = None,
         listed: Mapping[str, Device] | None = None,
     ) -> None:
         """`listed` is what --list-devices printed, to check the match against."""
-        self.host = Host.of(env) if root is None else Host(root)
-        self.hardware: dict[str, Card] = {}
-        families: dict[str, Sequence[Card | None]] = {}
-        for name in cards:
-            family, index = family_and_number(name)
-            if family not in families:
-                devices = [
-                    d for n, d in (listed or {}).items() if family_and_number(n)[0] == family
-                ]
-                families[family] = _numbered(family, self.host, env, devices)
-            numbered = families[family]
-            if index is not None and index < len(numbered) and (card := numbered[index]):
-                self.hardware[name] = card
+        self.host = Host.of(env)
+        matched: dict[str, Card] = {}
+        for family in {family_and_number(name)[0] for name in cards}:
+            matched |= match_family(family, env, of_family(family, listed or {}))
+        self.hardware = {name: matched[name] for name in cards if name in matched}
         self.cards = list(self.hardware)
 
     def read(self) -> dict[str, CardReading]:
         return {name: card.read() for name, card in self.hardware.items()}
 
-    def vram_used(self, card: str) -> int | None:
-        return self.hardware[card].vram_used() if card in self.hardware else None
+
+def of_family(family: str, listed: Mapping[str, Device]) -> list[Device]:
+    return [device for name, device in listed.items() if family_and_number(name)[0] == family]
 
 
-def _numbered(
-    family: str, host: Host, env: Mapping[str, str], listed: Sequence[Device]
-) -> Sequence[Card | None]:
+def match_family(family: str, env: Mapping[str, str], listed: Sequence[Device]) -> dict[str, Card]:
+    """Return the hardware behind each of a family's names that can be matched for certain."""
+    host = Host.of(env)
     cards: Sequence[Card | None] = ()
     if family == "ROCm":
         cards = amd.numbered(host, env)
@@ -54,12 +47,13 @@ def _numbered(
         cards = nvidia.numbered(host, env)
     elif family == "Vulkan" and not any("llvmpipe" in device.description for device in listed):
         cards = _only_gpu(host, env)
-    # A runtime that skipped a card has renumbered those after it.
-    return () if listed and len(listed) != len(cards) else cards
+    if listed and len(listed) != len(cards):
+        return {}  # the runtime skipped a card, and so renumbered those after it
+    return {f"{family}{index}": card for index, card in enumerate(cards) if card}
 
 
 def _only_gpu(host: Host, env: Mapping[str, str]) -> Sequence[Card]:
-    """Vulkan's order is up to its loader and layers, so only a lone card is certain."""
+    """Return the machine's GPU if it has just one. Vulkan may list several in any order."""
     gpus = host.gpus()
     if len(gpus) != 1 or visible_ids("Vulkan", env) is not None:
         return ()

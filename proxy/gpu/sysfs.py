@@ -30,7 +30,7 @@ def link_target(path: Path) -> str:
 
 
 def children(folder: Path, pattern: str = "*") -> list[Path]:
-    """In numerical order, so that 10 follows 9."""
+    """Return the paths that match, in numerical order, so that 10 follows 9."""
     try:
         return sorted(folder.glob(pattern), key=lambda path: (len(path.name), path))
     except OSError:
@@ -39,7 +39,7 @@ def children(folder: Path, pattern: str = "*") -> list[Path]:
 
 @dataclass(frozen=True)
 class Host:
-    """Where /sys, /dev and /proc are."""
+    """The machine's /sys, /dev and /proc, under the folder that LLAMA_DEALER_ROOT names."""
 
     root: Path
 
@@ -63,7 +63,7 @@ class Host:
         return self.sys / "bus/pci/devices" / address
 
     def gpus(self) -> dict[str, int]:
-        """The vendor at each PCI address. A server's management chip is no GPU."""
+        """Return each GPU's vendor by PCI address. A server's management chip does not count."""
         return {
             device.name: vendor
             for device in children(self.sys / "bus/pci/devices")
@@ -75,5 +75,5 @@ class Host:
         return text(self.pci(address) / "power/runtime_status") in ("suspended", "suspending")
 
     def _mounted(self, name: str) -> Path:
-        # A container may be given the host's /sys alone.
+        # A container may be given only the host's /sys, and then has its own /dev and /proc.
         return self.root / name if children(self.root, name) else Path("/", name)

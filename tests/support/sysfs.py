@@ -3,6 +3,8 @@
 Point LLAMA_DEALER_ROOT at `Machine.root`. As built, the machine is healthy.
 """
 
+import os
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -54,6 +56,26 @@ class Gpu:
             "hwmon/hwmon3/temp1_input": celsius and round(celsius * 1e3),
         }
         write(self.folder, {name: value for name, value in files.items() if value is not None})
+
+    def heat(self, junction, memory):
+        """Give it the other two temperature sensors, and the limits of a Navi 21."""
+        values = {"1_crit": 100, "2_input": junction, "2_crit": 100}
+        values |= {"3_input": memory, "3_crit": 98}
+        write(self.folder, {f"hwmon/hwmon3/temp{k}": v * 1000 for k, v in values.items()})
+
+    @contextmanager
+    def hung(self, file="mem_info_vram_used"):
+        """Make reads of one file block, as in a hung driver, by putting a FIFO in its place."""
+        path, fifo, kept = (self.folder / name for name in (file, "fifo", "kept"))
+        os.mkfifo(fifo)
+        writer = os.open(fifo, os.O_RDWR)  # readers block until this is closed
+        os.link(path, kept)
+        fifo.replace(path)
+        try:
+            yield
+        finally:
+            kept.replace(path)
+            os.close(writer)
 
     def sleep(self):
         write(self.folder, {"power/runtime_status": "suspended"})

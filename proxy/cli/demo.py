@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import socket
 from pathlib import Path
 
@@ -21,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from proxy.app import serve
 
-    folder = cache_folder() / "demo"
-    llama_server = find_or_install_llama_server(folder)
+    folder = cache_folder(os.environ) / "demo"
+    llama_server = find_or_install_llama_server(folder, os.environ)
     print(f"llama-server: {llama_server}", flush=True)
     model = fetch_model(folder)
     print(f"Model: {model}", flush=True)
@@ -51,7 +52,7 @@ llama-dealer is serving at {url}
   {SOLO:<10} on CPU0
   {PAIR:<10} on CPU2 and CPU3, side by side with {SOLO}
   {ALL:<10} on all four, so it evicts the other two. It is its own draft model,
-             which shows acceptance figures but makes it slower.
+             which shows its acceptance rate but makes it slower.
 
 Try this in another terminal, then again with the other names:
 

@@ -1,23 +1,39 @@
-"""The real llama-server and its models, fetched once and kept in the user's cache folder."""
+"""The real llama-server, its cards and its models. Programs and files are kept in the cache."""
 
 import os
+import re
+import socket
+import subprocess
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from proxy.llama.binary import list_devices
 from proxy.paths import cache_folder
-from proxy.tools.demo.fetch import find_or_install_llama_server
+from proxy.tools.demo.fetch import install_llama_server
+from tests.support.dealer import eventually, free_port
+from tests.support.llama_build import bin_folder
 from tests.support.models import kept_models
 from tests.support.programs import lacking, need
 
 # Read at import, before any test points XDG_CACHE_HOME at a scratch folder.
-CACHE = cache_folder()
+CACHE = cache_folder(os.environ)
+LLAMA_BIN = bin_folder(os.environ)
 
 
 @pytest.fixture(scope="session")
 def llama_server():
-    return find_or_install_llama_server(CACHE / "demo")
+    """A recent build, with RPC and without Vulkan. `llama` and `ggml-rpc-server` lie beside it."""
+    program = LLAMA_BIN / "llama-server"
+    if not program.exists():
+        pytest.fail(f"{program} is missing; run `make llama`, or set LLAMA_CPP_BIN", pytrace=False)
+    return program
+
+
+@pytest.fixture(scope="session")
+def old_llama_server():
+    """Conda-forge's build 9222, with Vulkan and without RPC."""
+    return install_llama_server(CACHE / "demo")
 
 
 @pytest.fixture(scope="session")
@@ -25,16 +41,43 @@ def models():
     return kept_models(CACHE / "tests")
 
 
+@pytest.fixture
+def rpc_servers(llama_server):
+    """Four ggml-rpc-server processes on loopback, by address. A test may stop or kill them."""
+
+    def listens(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    servers = {}
+    with ExitStack() as stack:
+        for _ in range(4):
+            port = free_port()
+            command = [llama_server.with_name("ggml-rpc-server"), "-H", "127.0.0.1", "-t", "1"]
+            process = subprocess.Popen(
+                [*command, "-p", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            eventually(lambda port=port: listens(port), what="ggml-rpc-server listens")
+            servers[f"127.0.0.1:{port}"] = process
+        yield servers
+
+
+@pytest.fixture
+def rpc_cards(rpc_servers):
+    """Four real cards, as the host:port names that a group or --rpc takes."""
+    return list(rpc_servers)
+
+
 @pytest.fixture(scope="session")
-def vulkan_env(llama_server):
-    """Variables under which llama-server sees Mesa's software driver as Vulkan0 to Vulkan3."""
+def vulkan_env(old_llama_server):
+    """Variables under which the old build sees Mesa's software driver as Vulkan0 to Vulkan3."""
     env = {"VK_LOADER_DRIVERS_SELECT": "*lvp*", "GGML_VK_VISIBLE_DEVICES": "0,0,0,0"}
-    names = {device.name for device in list_devices([str(llama_server)], os.environ | env) or ()}
-    if not names >= {f"Vulkan{n}" for n in range(4)}:
-        lacking(
-            f"{llama_server} lists no software Vulkan cards; install mesa-vulkan-drivers, "
-            "and take a llama-server built without Vulkan off PATH"
-        )
+    command = [old_llama_server, "--list-devices"]
+    listing = subprocess.run(command, env=os.environ | env, capture_output=True, text=True).stdout
+    if len(re.findall(r"Vulkan\d:", listing)) != 4:
+        lacking(f"{old_llama_server} lists no software Vulkan cards; install mesa-vulkan-drivers")
     return env
 
 

@@ -6,25 +6,41 @@ sliding window (gemma3) and hybrid (qwen35).
 """
 
 import hashlib
+import shutil
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from proxy.tools.demo import smol
-from proxy.tools.demo.once import made_once
+from proxy.tools.demo.fetch import made_once
 
 
 def kept_models(parent: Path) -> Path:
-    """A folder in `parent` with every model, written anew only when the writers have changed."""
-    recipe = hashlib.sha256(Path(__file__).read_bytes() + Path(smol.__file__).read_bytes())
-    return made_once(parent / f"models-{recipe.hexdigest()[:12]}", write_models)
+    """Return a folder in `parent` with every model, written anew when its writers have changed.
+
+    A folder is named after the code that wrote it and never changes, so other checkouts may go on
+    using theirs. SmolLM2 is slow to convert, and is kept apart from the quick tiny models.
+    """
+
+    def write_all(folder: Path) -> None:
+        shutil.copytree(made_once(parent / f"smol-{_digest(smol.__file__)}", _write_smol), folder)
+        _write_tiny_models(folder)
+
+    return made_once(parent / f"models-{_digest(smol.__file__, __file__)}", write_all)
 
 
-def write_models(folder: Path) -> None:
+def _digest(*files: str) -> str:
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()[:12]
+
+
+def _write_smol(folder: Path) -> None:
     folder.mkdir()
     smol.write_smol(folder / "smol-q8.gguf")
     smol.write_smol(folder / "smol-q4.gguf", smol.Quantisation.Q4_0)
+
+
+def _write_tiny_models(folder: Path) -> None:
     for arch in ("llama", "gemma3", "qwen35"):
         write_tiny(folder / f"tiny-{arch}.gguf", arch)
     write_tiny(folder / "tiny-llama-other.gguf", "llama", seed=1)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from proxy.tools.demo.once import made_once
+from proxy.tools.demo.fetch import made_once
 
 
 def test_callers_that_arrive_together_share_one_complete_result(tmp_path):

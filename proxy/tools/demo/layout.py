@@ -1,4 +1,4 @@
-"""The demo's configuration: a four-card server's layout on cards that are only claims."""
+"""The demo's configuration: a four-card server's layout, on made-up cards that are all the CPU."""
 
 import os
 import shlex
@@ -10,6 +10,7 @@ SOLO, PAIR, ALL = "smol-solo", "smol-pair", "smol-all"
 
 
 def configuration(llama_server: Path, model: Path, port: int) -> str:
+    """Return the text of a configuration file that serves `model` under the three names."""
     # Two models run at once, and llama.cpp crawls when it has more threads than cores.
     threads = max(1, min(4, len(os.sched_getaffinity(0)) // 2))
     weights = shlex.quote(str(model))

@@ -1,6 +1,7 @@
 """Writes SmolLM2-135M-Instruct (Apache-2.0) from the Hugging Face hub as a GGUF file."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ Quantisation = gguf.GGMLQuantizationType
 
 
 def write_smol(path: Path, quantisation: Quantisation = Quantisation.Q8_0) -> None:
+    """Download the model, unless the hub's cache has it, and convert it."""
     config = _hub_json("config.json")
     out = gguf.GGUFWriter(path, "llama")
     out.add_name(path.stem)
@@ -44,7 +46,7 @@ def write_smol(path: Path, quantisation: Quantisation = Quantisation.Q8_0) -> No
 
 
 def add_tokenizer(out: gguf.GGUFWriter) -> list[str]:
-    """Adds SmolLM2's vocabulary and chat template, and returns the tokens."""
+    """Add SmolLM2's vocabulary and chat template, and return the tokens."""
     config, tokenizer = _hub_json("config.json"), _hub_json("tokenizer.json")
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)
@@ -63,16 +65,18 @@ def add_tokenizer(out: gguf.GGUFWriter) -> list[str]:
 
 
 def finish(out: gguf.GGUFWriter) -> None:
+    """Write out all that was added, and close the file."""
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
 
 
+@cache
 def _hub_json(name: str) -> Any:
     return json.loads(Path(hf_hub_download(REPOSITORY, name)).read_bytes())
 
 
 def _pair_rotary_halves(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
-    """llama.cpp rotates adjacent rows of a head; the hub's layout rotates its two halves."""
+    """Reorder each head's rows: llama.cpp's RoPE pairs adjacent rows, the hub's the two halves."""
     return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)

@@ -1,26 +1,17 @@
-"""Finds a model's fastest settings."""
+"""`sweep MODEL` finds a model's fastest settings."""
 
 import argparse
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from proxy.catalog.build import load_catalog
-from proxy.catalog.models import Model
 from proxy.cli.options import add_config_option
 from proxy.config.load import read_text
 from proxy.errors import DealerError
-from proxy.llama.binary import ask
-from proxy.llama.flags import is_llama_server
-from proxy.tools.doctor.usage import check_flags, parse_help
 from proxy.tools.proxy_client import ProxyClient
-from proxy.tools.sweep import plan
-from proxy.tools.sweep.axes import Axis, Spellings, env_axis, flag_axes, refuse_clashes
-from proxy.tools.sweep.contest import Rules
-from proxy.tools.sweep.context import STEP
-from proxy.tools.sweep.results import Goal
-from proxy.tools.sweep.session import TRAINED, Order, Session
-from proxy.tools.sweep.variants import Grid
+from proxy.tools.sweep.axes import env_axis, flag_axes
+from proxy.tools.sweep.ranking import Goal, Rules
+from proxy.tools.sweep.session import CONTEXT_STEP, TRAINED_CONTEXT, Options, Session, plan_grid
 from proxy.tools.sweep.workload import BUILT_IN_PROMPT, Workload
 
 _SHARED = {"model", "vary"}  # words that may follow --vary, though the sweep has them too
@@ -28,7 +19,7 @@ _EXAMPLES = """\
 examples:
   llama-dealer sweep gemma --groups solo pair --vary --spec-draft-n-max 2 3 4
   llama-dealer sweep deepseek --orders --vary --tensor-split 11,12,12,8 12,12,12,7
-  llama-dealer sweep qwen --vary "-b 4096 -ub 256" "-b 2048 -ub 512" --poll 0 unset --no-mmap
+  llama-dealer sweep qwen --vary "-b 4096 -ub 256" "-b 2048 -ub 512" --load-mode mmap dio
   llama-dealer sweep qwen --max-context
 """
 
@@ -59,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-context",
         nargs="?",
-        const=TRAINED,
-        type=_at_least(STEP),
+        const=TRAINED_CONTEXT,
+        type=_at_least(CONTEXT_STEP),
         metavar="TOKENS",
         help="then find the winner's largest context (default: up to the model's own length)",
     )
@@ -70,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source("--prompt-file", type=Path, metavar="FILE", help="the same, from a file")
     for flag, least, default, meaning in (
         ("--tokens", 2, 256, "the length of each reply"),
-        ("--repeats", 2, Rules.repeats, "replies in each launch, after the warm-up"),
-        ("--rounds", 1, Rules.rounds, "launches of the best two and the baseline"),
+        ("--repeats", 2, Rules.repeats, "replies in each run, after the warm-up"),
+        ("--rounds", 1, Rules.rounds, "runs of the best two and the baseline"),
     ):
         text = f"{meaning} (default: {default})"
         add(flag, type=_at_least(least), default=default, metavar="N", help=text)
@@ -94,24 +85,19 @@ def run(args: argparse.Namespace) -> int:
             raise DealerError(f"{word} is an option of the sweep; put it before --vary")
     workload = Workload(_prompt(args), args.tokens)
     axes = [*(env_axis(name, values) for name, *values in args.env), *flag_axes(args.vary or ())]
-    catalog = load_catalog(args.config)
-    model = plan.find_model(catalog, args.model)
-    axes = plan.card_axes(catalog, model, args.groups, args.orders, is_alone=not axes) + axes
-    spellings = _consult_binary(model, axes)
-    refuse_clashes(axes, spellings)
-    grid = Grid(catalog, model, axes, spellings)
-    variants = grid.variants()
+    groups = [name for word in args.groups for name in word.split(",") if name]
+    grid = plan_grid(load_catalog(args.config), args.model, axes, groups, args.orders)
     if args.dry_run:
-        for number, variant in enumerate(variants, 1):
+        for number, variant in enumerate(grid.variants(), 1):
             command = variant.model.shown_command(variant.deployment)
             print(f"{number}. {variant.label}\n   {variant.problem or command}")
         return 0
-    plan.refuse_hopeless(variants)
     rules = Rules(Goal(args.rank_by), args.repeats, args.rounds, not args.keep_losers)
-    if rules.goal is Goal.ENERGY:
-        plan.require_power_readings(catalog, variants)
-    order = Order(grid, variants, workload, rules, args.max_context, args.out, args.fresh)
-    return Session(order, ProxyClient.find(args.config, args.url, args.api_key)).run()
+    try_command = ["llama-dealer", "try"]
+    if args.config != Path("config.yaml"):
+        try_command += ["--config", str(args.config)]
+    options = Options(workload, rules, args.max_context, args.out, args.fresh, try_command)
+    return Session(grid, options, ProxyClient.find(args.config, args.url, args.api_key)).run()
 
 
 def _prompt(args: argparse.Namespace) -> str:
@@ -119,26 +105,6 @@ def _prompt(args: argparse.Namespace) -> str:
     if prompt is not None and not prompt.strip():
         raise DealerError("the prompt is empty")
     return str(prompt or BUILT_IN_PROMPT).encode(errors="replace").decode()
-
-
-def _consult_binary(model: Model, axes: Sequence[Axis]) -> Spellings:
-    """Refuses flags that its --help does not list, and learns which are spellings of one."""
-    line = model.deployments[0].command_line()
-    program = line.launcher[-1]
-    # A wrapper script that ignores --help would load its model on unclaimed cards.
-    text = ask(line.launcher, "--help", line.env) if is_llama_server(program) else None
-    known = parse_help(text or "")
-    for choice in (choice for axis in axes for choice in axis.choices) if known else ():
-        for option in (*choice.options, *((flag,) for flag in choice.removed if flag not in known)):
-            for finding in check_flags(option, known, program):
-                is_switch = option[0] in known and not known[option[0]].values
-                fix = f"{option[0]} takes no value; write `set`, `unset` or nothing after it"
-                message = fix if is_switch and option[1:] else f"{finding.problem}; {finding.fix}"
-                raise DealerError(model.secrets.mask(message))
-    together = defaultdict(list)
-    for word, entry in known.items():
-        together[id(entry)].append(word)
-    return Spellings(together.values())
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -49,7 +49,8 @@ def test_it_ranks_confirms_and_prints_a_winner_that_passes_check(dealer):
     assert warm_up["prompt"] != measured[0]["prompt"] == "Say h\u00e9llo\nnow"
 
     folder = results_folder(dealer)
-    assert output.partition("# Replace")[2].startswith((folder / "winner.yaml").read_text()[9:])
+    assert "  replace --x-speed 20 with --x-speed 30\n" in output
+    assert " m -- --x-speed 30 --x-text '<other>'\n" in output
     checked = dealer.run("check", "--config", folder / "winner.yaml")
     assert checked.returncode == 0 and "--x-speed 30" in checked.stdout
     assert "<other>" in "".join(ElementTree.parse(folder / "results.svg").getroot().itertext())
@@ -112,7 +113,7 @@ def test_a_large_grid_drops_only_its_clear_losers(dealer):
 
 def test_a_drafter_that_remembers_gets_a_new_process_for_each_repeat(dealer):
     one_model(dealer, "--spec-type ngram-mod")
-    sweep(dealer, f"m {QUICK}")
+    assert "To adopt" not in sweep(dealer, f"m {QUICK}")  # the baseline won
     assert (rows(dealer)[0]["repeats"], len(dealer.events("start"))) == ("2", 2)
 
 

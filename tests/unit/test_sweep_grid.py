@@ -1,7 +1,11 @@
 """From the command line to variants, and from a variant back to configuration."""
 
 import argparse
+import os
 import shlex
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -9,10 +13,13 @@ import yaml
 from proxy.catalog.build import load_catalog
 from proxy.cli import sweep as command
 from proxy.errors import DealerError
-from proxy.tools.sweep import plan
-from proxy.tools.sweep.axes import Spellings, env_axis, flag_axes
-from proxy.tools.sweep.paste import as_configuration
-from proxy.tools.sweep.variants import Grid
+from proxy.records import Usage
+from proxy.tools.sweep.axes import env_axis, flag_axes
+from proxy.tools.sweep.keys import sweep_id
+from proxy.tools.sweep.ranking import Run, Sample
+from proxy.tools.sweep.resume import FILE_NAME, ResumeFile, default_folder
+from proxy.tools.sweep.session import Session, plan_grid
+from proxy.tools.sweep.winner import advice, as_configuration
 
 CONFIG = """
 fragments: {common: --jinja --poll 50}
@@ -40,12 +47,13 @@ def config(tmp_path):
     return tmp_path / "config.yaml"
 
 
-def variants(config, name, words="", groups=(), orders=False, more=()):
-    catalog = load_catalog(config)
-    model = catalog.models[name]
+def grid_of(config, name, words="", groups=(), orders=False, more=()):
     axes = [*more, *flag_axes(shlex.split(words))]
-    axes = plan.card_axes(catalog, model, groups, orders, not axes) + axes
-    return Grid(catalog, model, axes, Spellings()).variants()
+    return plan_grid(load_catalog(config), name, axes, groups, orders)
+
+
+def variants(*arguments, **options):
+    return grid_of(*arguments, **options).variants()
 
 
 def text(deployment):
@@ -53,7 +61,7 @@ def text(deployment):
 
 
 def test_values_may_hold_commas_and_minus_signs():
-    axes = flag_axes(shlex.split("-ts 1,2 2,1 --prio -1 unset --mlock '-b 1 -ub 1' '-b 2'"))
+    axes = flag_axes(shlex.split("-ts 1,2 2,1 --prio -1 unset --jinja '-b 1 -ub 1' '-b 2'"))
     assert [[choice.value for choice in axis.choices] for axis in axes] == [
         ["1,2", "2,1"],
         ["-1", "unset"],
@@ -147,8 +155,89 @@ def test_a_key_follows_the_binary_and_the_weights(config, file):
 def test_mistakes_are_refused_before_anything_runs(config, arguments, message, monkeypatch):
     monkeypatch.chdir(config.parent)
     monkeypatch.setenv("LLAMA_DEALER_ROOT", str(config.parent))
-    monkeypatch.delattr(command, "Session")
+    monkeypatch.delattr(Session, "run")
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
     with pytest.raises(DealerError, match=message):
         command.run(parser.parse_args(["-c", str(config), *shlex.split(arguments)]))
+
+
+def advised(config, *arguments, **options):
+    """The advice for the grid's last variant."""
+    grid = grid_of(config, *arguments, **options)
+    text = advice(grid, grid.variants()[-1], ["llama-dealer", "try"])
+    return [line.strip() for line in text.splitlines()]
+
+
+def test_the_advice_names_only_what_changes(config):
+    _, *changes, _, try_line = advised(config, "big", "--ctx-size 8192 --poll 50 --grammar 'a|b'")
+    assert changes == ["replace -c 4096 with --ctx-size 8192", "add --grammar 'a|b'"]
+    assert try_line == "llama-dealer try big -- --ctx-size 8192 --grammar 'a|b'"
+    assert advised(config, "big", "--poll 50 --jinja set -ub unset", ["all"]) == []
+    assert advised(config, "pasted", orders=True)[-1].endswith("pasted -- --device ROCm3,ROCm2")
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({"words": "--poll unset"}, "remove --poll 50"),
+        ({"groups": ["pair"]}, "put pair first in its groups"),
+        ({"words": "-dev ROCm1"}, "define the group all-2: {cards: [ROCm1], split: layer}"),
+        ({"more": [env_axis("KEEP", ["unset"])]}, "remove KEEP from its env"),
+    ],
+)
+def test_there_is_no_try_line_for_what_try_cannot_run(config, options, change):
+    lines = advised(config, "big", **options)
+    assert lines[1] == change and lines[-1].startswith("`try` cannot")
+
+
+def test_a_resume_file_of_the_first_release_is_found_and_read_whole(tmp_path, monkeypatch):
+    def stat(path, **options):  # with the times that the files had for that release
+        real = os.stat(path, **options)  # noqa: PTH116
+        return SimpleNamespace(
+            st_mode=real.st_mode, st_size=real.st_size, st_mtime_ns=1, st_ctime_ns=2
+        )
+
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        monkeypatch.delenv(name)
+    Path("server").touch(0o755)
+    for name, content in {
+        "m.gguf": "weights",
+        "libggml-hip.so": "lib",
+        "style.gguf": "lora",
+    }.items():
+        Path(name).write_text(content)
+    model = {
+        "groups": ["pair"],
+        "env": {"GGML_CUDA_P2P": "1"},
+        "cmd": "./server -m m.gguf -c 4096 --jinja -ctk q8_0 -np 2 --lora style.gguf -ngl 99 -t 2",
+    }
+    groups = {"pair": {"cards": ["ROCm2", "ROCm3"], "split": "tensor"}}
+    Path("config.yaml").write_text(yaml.safe_dump({"groups": groups, "models": {"m": model}}))
+    old = Path("sweep-m-23e941")
+    old.mkdir()
+    shutil.copy(Path(__file__).parent / "data/sweep-format-1.jsonl", old / FILE_NAME)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "stat", stat)
+        keys = [variant.key for variant in variants(Path("config.yaml"), "m", "-ub 256 8192")]
+
+    sweep = sweep_id(keys, "Hi", 8)
+    assert default_folder("m", sweep) == old
+    usage = Usage(
+        prompt_tokens=50,
+        generated_tokens=8,
+        prefilled_tokens=50,
+        prompt_seconds=0.5,
+        decoded_tokens=7,
+        decode_steps=4,
+        generation_seconds=0.25,
+        draft_tokens=6,
+        draft_accepted_tokens=3,
+    )
+    samples = [Sample(usage, "2b424db8", 12.5), Sample(usage, "2b424db8")]
+    with ResumeFile(old, sweep, fresh=False) as resume:
+        assert resume.earlier_runs == [
+            Run(keys[0], samples, None, False, 3.5, 400 << 20, 100 << 20, (31, 31), True),
+            Run(keys[2], [], "m exited", True, 1),
+        ]

@@ -1,4 +1,4 @@
-"""The statistics, the journal and the reports, on made-up measurements."""
+"""The statistics, the resume file and the reports, on made-up measurements."""
 
 import random
 from types import SimpleNamespace
@@ -7,59 +7,66 @@ import pytest
 
 from proxy.errors import DealerError
 from proxy.records import Usage
-from proxy.tools.sweep.contest import Contest, Rules
-from proxy.tools.sweep.context import largest_context
-from proxy.tools.sweep.journal import NAME, Journal, default_folder
-from proxy.tools.sweep.noise import chance_of_gap, tail
-from proxy.tools.sweep.results import Goal, Launch, Result, Sample
+from proxy.tools.sweep.ranking import (
+    Goal,
+    Ranking,
+    Result,
+    Rules,
+    Run,
+    Sample,
+    t_tail,
+    welch_p_value,
+)
+from proxy.tools.sweep.report import csv_cell
+from proxy.tools.sweep.resume import FILE_NAME, ResumeFile, default_folder
 from proxy.tools.sweep.sensors import is_pipelined
-from proxy.tools.sweep.sheet import _cell
+from proxy.tools.sweep.session import largest_context
 
 
 def sample(speed):
     return Sample(Usage(decoded_tokens=100, generation_seconds=100 / speed), "hash")
 
 
-def simulate(rng, speeds, between_launches, between_repeats=0.02):
+def simulate(rng, speeds, between_runs, between_repeats=0.02):
     results = [Result(n, SimpleNamespace(problem=None)) for n in range(len(speeds))]
-    contest = Contest(results, Rules())
-    while agenda := contest.agenda():
-        result, bar, samples = agenda[0], contest.bar(), []
-        speed = speeds[result.number] * rng.gauss(1, between_launches)
-        while len(samples) < 5 and not contest.is_dropped(result, bar, samples):
+    ranking = Ranking(results, Rules())
+    while due := ranking.due():
+        result, cutoff, samples = due[0], ranking.cutoff(), []
+        speed = speeds[result.number] * rng.gauss(1, between_runs)
+        while len(samples) < 5 and not ranking.is_dropped(result, cutoff, samples):
             samples.append(sample(speed * rng.gauss(1, between_repeats)))
-        result.launches.append(Launch("key", samples))
-    return contest
+        result.runs.append(Run("key", samples))
+    return ranking
 
 
 @pytest.mark.parametrize(("t", "freedom"), [(12.706, 1), (4.303, 2), (2.571, 5), (2.042, 30)])
 def test_the_t_distribution_has_its_tabled_values(t, freedom):
-    assert tail(t, freedom) == pytest.approx(0.05, abs=1e-4)
+    assert t_tail(t, freedom) == pytest.approx(0.05, abs=1e-4)
 
 
 def test_welchs_test():
     # Equal sizes and variances: t = 2.776 with 4 degrees of freedom.
     gap = 2.776 * (2 / 3) ** 0.5
-    assert chance_of_gap([1, 2, 3], [1 + gap, 2 + gap, 3 + gap]) == pytest.approx(0.05, abs=1e-4)
-    assert chance_of_gap([1, 1], [1, 1]) == chance_of_gap([1], [5, 6]) == 1
+    assert welch_p_value([1, 2, 3], [1 + gap, 2 + gap, 3 + gap]) == pytest.approx(0.05, abs=1e-4)
+    assert welch_p_value([1, 1], [1, 1]) == welch_p_value([1], [5, 6]) == 1
 
 
 @pytest.mark.parametrize("count", [2, 10])
-@pytest.mark.parametrize("between_launches", [0, 0.03])
-def test_equal_variants_are_seldom_told_apart_and_never_dropped(count, between_launches):
+@pytest.mark.parametrize("between_runs", [0, 0.03])
+def test_equal_variants_are_seldom_told_apart_and_never_dropped(count, between_runs):
     rng, false_leads = random.Random(1), 0
     for _ in range(100):
-        contest = simulate(rng, [20] * count, between_launches)
-        assert all(len(result.samples) >= 5 for result in contest.results)
-        false_leads += contest.baseline not in [contest.ranked()[0], *contest.ties()]
+        ranking = simulate(rng, [20] * count, between_runs)
+        assert all(len(result.samples) >= 5 for result in ranking.results)
+        false_leads += ranking.baseline not in [ranking.ranked()[0], *ranking.ties()]
     assert false_leads <= 8
 
 
 def test_a_real_lead_is_found():
     rng = random.Random(1)
-    contests = [simulate(rng, [20, 20, 22, 20], 0.01) for _ in range(50)]
-    assert all(contest.ranked()[0].number == 2 for contest in contests)
-    assert sum(contest.baseline not in contest.ties() for contest in contests) >= 45
+    rankings = [simulate(rng, [20, 20, 22, 20], 0.01) for _ in range(50)]
+    assert all(ranking.ranked()[0].number == 2 for ranking in rankings)
+    assert sum(ranking.baseline not in ranking.ties() for ranking in rankings) >= 45
 
 
 def test_sums_come_before_ratios():
@@ -90,29 +97,29 @@ def test_pipelining_is_the_real_loads_not_a_trials_or_the_drafts():
 
 @pytest.mark.parametrize("text", ["--threads 4", "=1+1", "@a", "11,120", "3/2", "12e34567", "007"])
 def test_text_stays_text_in_a_spreadsheet(text):
-    assert _cell(text) == f"'{text}"
+    assert csv_cell(text) == f"'{text}"
 
 
 def test_numbers_stay_numbers():
-    assert [_cell(value) for value in ("4096", "0.75", "-1", 1.5)] == ["4096", "0.75", "-1", 1.5]
+    assert [csv_cell(value) for value in ("4096", "0.75", "-1", 1.5)] == ["4096", "0.75", "-1", 1.5]
 
 
-def test_the_journal_survives_a_cut_and_retries_what_may_be_mended(tmp_path):
+def test_the_resume_file_survives_a_cut_and_retries_what_may_be_fixed(tmp_path):
     kept = [
-        Launch("a", [sample(20)], layers=(3, 3)),
-        Launch("b", failure="no room", out_of_memory=True),
+        Run("a", [sample(20)], layers=(3, 3)),
+        Run("b", failure="no room", out_of_memory=True),
     ]
-    with Journal(tmp_path, "one", fresh=False) as journal:
-        journal.add(kept[0])
-        journal.add(Launch("c", failure="the file is missing"))
-    with (tmp_path / NAME).open("a") as file:
+    with ResumeFile(tmp_path, "one", fresh=False) as resume:
+        resume.add(kept[0])
+        resume.add(Run("c", failure="the file is missing"))
+    with (tmp_path / FILE_NAME).open("a") as file:
         file.write('{"key": "d", "sam')
-    with Journal(tmp_path, "one", fresh=False) as journal:
-        journal.add(kept[1])
-    with Journal(tmp_path, "one", fresh=False) as journal:
-        assert journal.launches == kept
-    with Journal(tmp_path, "two", fresh=True) as journal:
-        assert not journal.launches
+    with ResumeFile(tmp_path, "one", fresh=False) as resume:
+        resume.add(kept[1])
+    with ResumeFile(tmp_path, "one", fresh=False) as resume:
+        assert resume.earlier_runs == kept
+    with ResumeFile(tmp_path, "two", fresh=True) as resume:
+        assert not resume.earlier_runs
 
 
 @pytest.mark.parametrize(
@@ -124,17 +131,17 @@ def test_the_journal_survives_a_cut_and_retries_what_may_be_mended(tmp_path):
         ('{"format":1,"sweep":"one"}\n[]\n', "damaged"),
     ],
 )
-def test_another_journal_is_refused_and_left_as_it_is(tmp_path, text, message):
-    (tmp_path / NAME).write_text(text)
+def test_another_resume_file_is_refused_and_left_as_it_is(tmp_path, text, message):
+    (tmp_path / FILE_NAME).write_text(text)
     with pytest.raises(DealerError, match=message):
-        Journal(tmp_path, "one", fresh=False)
-    assert (tmp_path / NAME).read_text() == text
+        ResumeFile(tmp_path, "one", fresh=False)
+    assert (tmp_path / FILE_NAME).read_text() == text
 
 
 def test_a_finished_sweep_is_measured_anew_in_another_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = default_folder("org/model", "abcdef12")
-    with Journal(folder, "abcdef12", fresh=False) as journal:
+    with ResumeFile(folder, "abcdef12", fresh=False) as resume:
         assert default_folder("org/model", "abcdef12") == folder
-        journal.finish()
+        resume.finish()
     assert str(default_folder("org/model", "abcdef12")) == "sweep-org-model-abcdef-2"

@@ -1,9 +1,9 @@
 """A sweep's folder, and the file in it from which an interrupted sweep goes on."""
 
+import fcntl
 import itertools
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -11,58 +11,53 @@ import orjson
 from pydantic import TypeAdapter
 
 from proxy.errors import DealerError
-from proxy.tools.sweep.cards import try_lock
-from proxy.tools.sweep.results import Launch
+from proxy.tools.sweep.ranking import Run
 
-FORMAT = 1
-NAME = "journal.jsonl"
+FILE_NAME = "journal.jsonl"
+_FORMAT = 1
 _FINISHED = b'{"finished":true}'
-_LAUNCH = TypeAdapter(Launch)
+_RUN = TypeAdapter(Run)
 
 
-@dataclass(frozen=True)
-class _Header:
-    format: int
-    sweep: str  # a digest of the variants' keys and the workload
-
-
-def default_folder(model: str, sweep: str) -> Path:
-    """The same sweep finds its folder again, unless it was finished there."""
-    stem = f"sweep-{re.sub(r'[^A-Za-z0-9._-]', '-', model)[:100]}-{sweep[:6]}"
+def default_folder(model: str, sweep_id: str) -> Path:
+    """Return the folder where this sweep was interrupted, or else a new one."""
+    stem = f"sweep-{re.sub(r'[^A-Za-z0-9._-]', '-', model)[:100]}-{sweep_id[:6]}"
     folders = (Path(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
-    return next(folder for folder in folders if not _is_finished(folder / NAME))
+    return next(folder for folder in folders if not _is_finished(folder / FILE_NAME))
 
 
 def _is_finished(path: Path) -> bool:
     return path.is_file() and path.read_bytes().rstrip().endswith(_FINISHED)
 
 
-class Journal:
-    """One JSON line for the sweep, one for each launch, and one at the end. Raises OSError."""
+class ResumeFile:
+    """A JSON line with the format and the sweep's id, one for each run, and one at the end.
 
-    def __init__(self, folder: Path, sweep: str, fresh: bool) -> None:
+    It is locked while it is open. Its methods raise OSError.
+    """
+
+    def __init__(self, folder: Path, sweep_id: str, fresh: bool) -> None:
         self.folder = folder
-        self.launches: list[Launch] = []
-        self._path = folder / NAME
+        self.earlier_runs: list[Run] = []
+        self._path = folder / FILE_NAME
         if not self._path.exists() and any(folder.glob("results.*")) and not fresh:
             raise DealerError(f"{folder} holds results that are not a sweep's; name another --out")
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("a+b", buffering=0)
         try:
-            if not try_lock(self._file.fileno()):
-                raise DealerError(f"another sweep is at work in {folder}")
+            self._lock()
             # What follows the last line break was cut off by a crash.
-            whole = b"" if fresh else b"".join(self._path.read_bytes().rpartition(b"\n")[:2])
-            if whole:
-                self._read(whole.splitlines(), sweep)
+            whole_lines = b"" if fresh else b"".join(self._path.read_bytes().rpartition(b"\n")[:2])
+            if whole_lines:
+                self._read(whole_lines.splitlines(), sweep_id)
         except DealerError:
             self._file.close()
             raise
-        self._file.truncate(len(whole))
-        if not whole:
+        self._file.truncate(len(whole_lines))
+        if not whole_lines:
             for log in folder.glob("logs/variant-*.log"):
                 log.unlink()
-            self._append(orjson.dumps(_Header(FORMAT, sweep)))
+            self._append(orjson.dumps({"format": _FORMAT, "sweep": sweep_id}))
 
     def __enter__(self) -> Self:
         return self
@@ -70,33 +65,39 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def log(self, name: object) -> Path:
+    def log_path(self, name: int | str) -> Path:
         return self.folder / "logs" / f"variant-{name}.log"
 
-    def add(self, launch: Launch) -> None:
-        self._append(_LAUNCH.dump_json(launch))
+    def add(self, run: Run) -> None:
+        self._append(_RUN.dump_json(run))
 
     def finish(self) -> None:
         self._append(_FINISHED)
 
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DealerError(f"another sweep is at work in {self.folder}") from None
+
     def _append(self, line: bytes) -> None:
         self._file.write(line + b"\n")
-        os.fsync(self._file.fileno())  # bad settings can take the whole machine down
+        os.fsync(self._file.fileno())  # a bad variant can take the whole machine down
 
-    def _read(self, lines: list[bytes], sweep: str) -> None:
+    def _read(self, lines: list[bytes], sweep_id: str) -> None:
         def refusal(what: str) -> DealerError:
             return DealerError(f"{self._path} {what}; name another --out, or replace it: --fresh")
 
         try:
             header = orjson.loads(lines[0])
-            if header["format"] != FORMAT:
-                raise refusal(f"has format {header['format']}, and this version reads {FORMAT}")
-            if header["sweep"] != sweep:
+            if header["format"] != _FORMAT:
+                raise refusal(f"has format {header['format']}, and this version reads {_FORMAT}")
+            if header["sweep"] != sweep_id:
                 raise refusal("was made with another model, binary, prompt or set of variants")
             if lines[-1] == _FINISHED:
                 raise refusal("belongs to a finished sweep")
-            launches = [_LAUNCH.validate_json(line) for line in lines[1:]]
+            runs = [_RUN.validate_json(line) for line in lines[1:]]
         except (ValueError, LookupError, TypeError):
             raise refusal("is damaged") from None
-        # Any other failure may have been mended since, so it gets another try.
-        self.launches = [x for x in launches if not x.failure or x.out_of_memory]
+        # A failure other than out of memory may have been fixed since, so it gets another try.
+        self.earlier_runs = [run for run in runs if not run.failure or run.out_of_memory]

@@ -1,145 +1,354 @@
-"""One sweep from start to report, whether it ends or is interrupted."""
+"""Drives one sweep: plans it, works through its runs, and reports, also when it is interrupted."""
 
 import asyncio
 import os
 import signal
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
+from typing import Self
 
+from rich import progress as bars
+from rich.console import Console
+
+from proxy.catalog.models import Catalog, Deployment, Model
+from proxy.catalog.preflight import missing_files
+from proxy.concurrency import in_thread
+from proxy.config.load import suggest
 from proxy.errors import DealerError
-from proxy.kv.identity import digest
+from proxy.gpu.sensors import Sensors
+from proxy.llama import flags
+from proxy.llama.devices import is_cpu
+from proxy.llama.gguf import read_header
 from proxy.process.child import Supervisor
+from proxy.text import counted, duration
 from proxy.tools.proxy_client import ProxyClient
-from proxy.tools.sweep import table
-from proxy.tools.sweep.bench import Bench
+from proxy.tools.sweep import axes
+from proxy.tools.sweep.axes import Axis
+from proxy.tools.sweep.bench import Bench, Job
 from proxy.tools.sweep.cards import Lender
-from proxy.tools.sweep.contest import Contest, Rules
-from proxy.tools.sweep.context import Boundary, trained_context
-from proxy.tools.sweep.figures import rows_of
-from proxy.tools.sweep.journal import Journal, default_folder
-from proxy.tools.sweep.paste import as_configuration
-from proxy.tools.sweep.plot import plot
-from proxy.tools.sweep.progress import Progress
-from proxy.tools.sweep.results import Result
-from proxy.tools.sweep.runner import Runner
-from proxy.tools.sweep.sheet import write_csv
+from proxy.tools.sweep.keys import sweep_id
+from proxy.tools.sweep.ranking import Goal, Ranking, Result, Rules, Sample
+from proxy.tools.sweep.report import report, rounded, short_cause
+from proxy.tools.sweep.resume import ResumeFile, default_folder
 from proxy.tools.sweep.variants import Grid, Variant
+from proxy.tools.sweep.winner import advice, as_configuration
 from proxy.tools.sweep.workload import Workload
 
-TRAINED = -1  # as a limit on the context: the model's own length
+TRAINED_CONTEXT = -1  # as the limit of the context search: the model's own length
+CONTEXT_STEP = 256
+_CONTEXT_PRECISION = 0.02
+
+
+def plan_grid(
+    catalog: Catalog, name: str, varied: Sequence[Axis], groups: Sequence[str], orders: bool
+) -> Grid:
+    """Return the grid that the user asked for. With nothing else, the model's groups are varied."""
+    model = _find_model(catalog, name)
+    if not (varied or groups or orders) and len(axes.named_groups(model)) > 1:
+        groups = axes.named_groups(model)
+    every = [axes.group_axis(catalog, groups)] if groups else []
+    if orders:
+        every.append(axes.order_axis(catalog, model, groups))
+    every += varied
+    return Grid(catalog, model, every, axes.check_axes(model, every))
+
+
+def _find_model(catalog: Catalog, name: str) -> Model:
+    if name not in catalog.names:
+        raise DealerError(f"unknown model {name}; {suggest(name, catalog.models)}")
+    if name in catalog.config.pools:
+        raise DealerError(f"{name} is a pool; sweep one of {', '.join(catalog.config.pools[name])}")
+    model = catalog.names[name][0].model
+    if not model.settings.is_llama:
+        raise DealerError(f"{name} is a url or `engine: other`; only a llama-server can be swept")
+    if model.deployments[0].command_line().has(flags.EMBEDDINGS, flags.RERANK):
+        raise DealerError(f"{name} embeds or reranks; a sweep measures models that generate text")
+    return model
 
 
 @dataclass(frozen=True)
-class Order:
-    grid: Grid
-    variants: list[Variant]
+class Options:
+    """How a grid is measured, and where its results go."""
+
     workload: Workload
     rules: Rules
-    context_limit: int | None
+    context_limit: int | None  # None: no search for the largest context
     folder: Path | None
     fresh: bool
+    try_command: Sequence[str]  # `llama-dealer try`, with the options that find this configuration
+
+
+@dataclass(frozen=True)
+class ContextLimit:
+    """What the search for the largest context found."""
+
+    fits: int  # 0 if none does
+    fails: int | None  # None if the limit itself fits
+    cause: str = ""
+
+    def __str__(self) -> str:
+        if not self.fits:
+            return f"No context fits, not even {self.fails}: {self.cause}."
+        above = f"{self.fails}: {self.cause}" if self.fails else "the search ends there"
+        caution = "It was neither timed nor filled, so leave a margin."
+        return f"Largest context that fits: {self.fits} ({above}). {caution}"
+
+
+async def largest_context(
+    limit: int, obstacle: Callable[[int], Awaitable[str | None]]
+) -> ContextLimit:
+    """Bisect to within 2%, or one step. `obstacle` says why a size does not fit."""
+    if not (cause := await obstacle(limit)):
+        return ContextLimit(limit, None)
+    fits, fails = 0, limit
+    while fails - fits > max(CONTEXT_STEP, fits * _CONTEXT_PRECISION):
+        size = max(fits + CONTEXT_STEP, (fits + fails) // 2 // CONTEXT_STEP * CONTEXT_STEP)
+        if found := await obstacle(size):
+            fails, cause = size, found
+        else:
+            fits = size
+    return ContextLimit(fits, fails, cause)
+
+
+def _trained_context(deployment: Deployment) -> int:
+    """Return the --ctx-size that gives each slot the length that the model was trained for."""
+    line = deployment.command_line()
+    header = next(map(read_header, line.weight_files(flags.MODEL)), None)
+    if not (header and header.context_length):
+        raise DealerError("the model's own context length is unknown; write --max-context TOKENS")
+    slots = 1 if line.has(flags.KV_UNIFIED) else max(1, line.number(flags.PARALLEL) or 1)
+    return header.context_length * slots
 
 
 class Session:
-    def __init__(self, order: Order, remote: ProxyClient) -> None:
-        self._order = order
-        self._remote = remote
-        results = [Result(number, variant) for number, variant in enumerate(order.variants, 1)]
-        self._contest = Contest(results, order.rules)
-        self._context: tuple[Boundary, Variant] | None = None
+    """One sweep, from its first run to its report. The constructor refuses one that must fail."""
+
+    def __init__(self, grid: Grid, options: Options, proxy: ProxyClient) -> None:
+        self._grid = grid
+        self._options = options
+        self._proxy = proxy
+        variants = grid.variants()
+        _refuse_if_none_can_run(variants)
+        if options.rules.goal is Goal.ENERGY:
+            _require_power_readings(grid.catalog, variants)
+        if options.context_limit == TRAINED_CONTEXT:
+            _trained_context(variants[0].deployment)
+        results = [Result(number, variant) for number, variant in enumerate(variants, 1)]
+        self._ranking = Ranking(results, options.rules)
+        self._progress = _Progress()
+        self._winner: Variant | None = None
+        self._findings: list[str] = []  # printed below the table
         self._signal = 0
 
     def run(self) -> int:
-        """Returns the exit status."""
-        order = self._order
-        if order.context_limit == TRAINED:
-            trained_context(order.variants[0].deployment)  # better to fail now than hours on
-        sweep = digest([variant.key for variant in order.variants], order.workload)
+        """Return the exit status."""
+        options, workload = self._options, self._options.workload
+        keys = [result.variant.key for result in self._ranking.results]
+        sweep = sweep_id(keys, workload.prompt, workload.tokens)
         try:
-            folder = order.folder or default_folder(order.grid.model.name, sweep)
-            with Journal(folder, sweep, order.fresh) as journal:
-                return self._run(journal)
+            folder = options.folder or default_folder(self._grid.model.name, sweep)
+            with ResumeFile(folder, sweep, options.fresh) as resume:
+                return self._run_and_report(resume)
         except BrokenPipeError:
             raise
         except OSError as error:
             where = error.filename or "the sweep's files"
             raise DealerError(f"cannot write {where}: {error.strerror}") from None
 
-    def _run(self, journal: Journal) -> int:
-        by_key = {result.variant.key: result for result in self._contest.results}
-        for launch in journal.launches:
-            if launch.key in by_key:
-                by_key[launch.key].launches.append(launch)
-        but = ", without --fresh," * self._order.fresh
-        again = f"the same command{but} goes on from {journal.folder}"
+    def _run_and_report(self, resume: ResumeFile) -> int:
+        by_key = {result.variant.key: result for result in self._ranking.results}
+        for run in resume.earlier_runs:
+            if run.key in by_key:
+                by_key[run.key].runs.append(run)
+        command = (
+            "the same command, without --fresh," if self._options.fresh else "the same command"
+        )
+        again = f"{command} goes on from {resume.folder}"
         try:
-            with Supervisor() as supervisor, Progress() as progress:
-                asyncio.run(self._work(journal, supervisor, progress))
+            with Supervisor() as supervisor, self._progress:
+                asyncio.run(self._measure(resume, supervisor))
         except asyncio.CancelledError:
-            self._report(journal.folder)
+            self._report(resume.folder)
             print(f"Interrupted, so this is not final; {again}.")
             return 128 + self._signal
         except DealerError as error:
-            if not self._report(journal.folder):
+            if not self._report(resume.folder):
                 raise
             raise DealerError(f"{error}\nThe sweep is not finished; {again}.") from None
-        self._report(journal.folder)
-        ranked = self._contest.ranked()
-        winner = ranked[0].variant if ranked else None
-        if self._context:
-            print(_about(self._context[0]))
-            winner = self._context[1] if self._context[0].fits else winner
-        journal.finish()
-        if winner is None:
-            raise DealerError(f"no variant could be measured; see {journal.folder / 'logs'}")
-        text = as_configuration(winner, self._order.grid.catalog.config)
-        (journal.folder / "winner.yaml").write_text(text)
-        print(f"\n{text}", end="")
+        self._report(resume.folder)
+        for finding in self._findings:
+            print(finding)
+        resume.finish()
+        if self._winner is None:
+            raise DealerError(f"no variant could be measured; see {resume.folder / 'logs'}")
+        entry = as_configuration(self._winner, self._grid.catalog.config)
+        (resume.folder / "winner.yaml").write_text(entry, encoding="utf-8")
+        if text := advice(self._grid, self._winner, self._options.try_command):
+            print(f"\n{text}")
         return 0
 
-    async def _work(self, journal: Journal, supervisor: Supervisor, progress: Progress) -> None:
-        order, contest = self._order, self._contest
+    def _report(self, folder: Path) -> bool:
+        """Return False if there is nothing to report yet."""
+        has_runs = any(result.runs for result in self._ranking.results)
+        if has_runs:
+            report(self._ranking, self._grid.axes, folder)
+        return has_runs
+
+    async def _measure(self, resume: ResumeFile, supervisor: Supervisor) -> None:
+        ranking, progress = self._ranking, self._progress
+        self._cancel_on_signals()
+        progress.note(f"{self._grid.model.name}: {counted(len(ranking.results), 'variant')}.")
+        if resume.earlier_runs:
+            progress.note(f"Resuming from {resume.folder}; --fresh would start again.")
+        lender = Lender(self._proxy, progress.note, progress.status)
+        bench = Bench(self._grid.catalog, supervisor, lender, progress.status)
+        while due := ranking.due():
+            result = due[0]
+            progress.begin_run(result, ranking)
+            is_enough = partial(self._is_enough, result, ranking.cutoff())
+            log = resume.log_path(result.number)
+            run = await bench.run(Job(result.variant, self._options.workload, log, is_enough))
+            resume.add(run)
+            result.runs.append(run)
+            progress.end_run(result, ranking)
+        best = next(iter(ranking.ranked()), ranking.baseline)
+        self._winner = best.variant if ranking.score(best) else None
+        if (limit := self._options.context_limit) and (best.out_of_memory or not best.failure):
+            limit = _trained_context(best.variant.deployment) if limit == TRAINED_CONTEXT else limit
+            await self._search_context(best, limit, bench, resume)
+
+    def _is_enough(self, result: Result, cutoff: float, samples: Sequence[Sample]) -> bool:
+        if samples and _remembers_replies(result.variant.deployment):
+            return True
+        is_dropped = self._ranking.is_dropped(result, cutoff, samples)
+        return is_dropped or len(samples) >= self._ranking.rules.repeats
+
+    async def _search_context(
+        self, best: Result, limit: int, bench: Bench, resume: ResumeFile
+    ) -> None:
+        """Find the best variant's largest context, and make that the winner."""
+        earlier = {run.key: run for run in resume.earlier_runs}
+        layers = None if best.failure else best.layers
+
+        async def sized(size: int) -> Variant:
+            choice = axes.flag_choice(flags.CONTEXT.spellings[0], str(size))
+            return await in_thread(self._grid.variant, (*best.variant.choices, choice))
+
+        async def obstacle(size: int) -> str | None:
+            variant = await sized(size)
+            variant = replace(variant, key=f"context-{variant.key}")
+            self._progress.heading = f"context {size}"
+            if not (run := earlier.get(variant.key)):
+                log = resume.log_path(f"{best.number}-context")
+                job = Job(variant, self._options.workload, log, lambda _: True, only_fitting=True)
+                resume.add(run := await bench.run(job))
+            cause = run.failure and short_cause(run.failure, run.out_of_memory)
+            if not cause and layers and run.layers and run.layers < layers:
+                cause = "only {} of {} layers stay on GPU".format(*run.layers)
+            self._progress.note(f"context {size}: {cause or 'fits'}")
+            return cause
+
+        found = await largest_context(limit, obstacle)
+        self._findings.append(str(found))
+        if found.fits:
+            self._winner = await sized(found.fits)
+
+    def _cancel_on_signals(self) -> None:
         task = asyncio.current_task()
         assert task
+
+        def cancel(number: int) -> None:
+            if self._signal:
+                os._exit(128 + number)  # at a second signal; the guardian process ends the backend
+            self._signal = number
+            task.cancel()
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._stop, task, number)
-        count = len(order.variants)
-        progress.note(f"{order.grid.model.name}: {count} variant{'s' * (count > 1)}.")
-        if journal.launches:
-            progress.note(f"Resuming from {journal.folder}; --fresh would start again.")
-        lender = Lender(self._remote, progress.note, progress.status)
-        bench = Bench(order.grid.catalog, supervisor, lender, progress.status)
-        runner = Runner(contest, order.workload, bench, journal, progress)
-        await runner.measure()
-        best = next(iter(contest.ranked()), contest.baseline)
-        if (limit := order.context_limit) and (best.out_of_memory or not best.failure):
-            limit = trained_context(best.variant.deployment) if limit == TRAINED else limit
-            self._context = await runner.search_context(order.grid, best, limit)
-
-    def _stop(self, task: asyncio.Task[object], number: int) -> None:
-        if self._signal:
-            os._exit(128 + number)  # the guardian ends the backend
-        self._signal = number
-        task.cancel()
-
-    def _report(self, folder: Path) -> bool:
-        """False if there is nothing to report yet."""
-        contest, grid = self._contest, self._order.grid
-        if not any(result.launches for result in contest.results):
-            return False
-        rows = rows_of(contest)
-        write_csv(folder / "results.csv", grid.axes, rows)
-        svg = plot(grid.model.name, contest.rules.goal, rows)
-        (folder / "results.svg").write_text(svg, encoding="utf-8")
-        table.show(contest, rows)
-        print(f"Wrote results.csv and results.svg to {folder}.")
-        return True
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+                asyncio.get_running_loop().add_signal_handler(number, cancel, number)
 
 
-def _about(boundary: Boundary) -> str:
-    if not boundary.fits:
-        return f"No context fits, not even {boundary.fails}: {boundary.cause}."
-    above = f"{boundary.fails}: {boundary.cause}" if boundary.fails else "the search ends there"
-    advice = "It is set below, but was neither timed nor filled, so leave a margin."
-    return f"Largest context that fits: {boundary.fits} ({above}). {advice}"
+def _refuse_if_none_can_run(variants: Sequence[Variant]) -> None:
+    """The baseline counts only if it is alone, since nothing could be compared with it."""
+    problems = [v.problem or "; ".join(missing_files(v.deployment)) for v in variants]
+    if all(problems[1:] or problems):
+        raise DealerError(f"no variant can run: {variants[0].model.secrets.mask(problems[-1])}")
+
+
+def _require_power_readings(catalog: Catalog, variants: Sequence[Variant]) -> None:
+    matched = Sensors(catalog.cards, listed=catalog.devices).cards
+    for variant in variants:
+        gpus = [card for card in variant.deployment.cards if not is_cpu(card)]
+        if unread := [card for card in gpus or ["the CPU"] if card not in matched]:
+            raise DealerError(f"cannot rank by energy: {unread[0]} gives no power readings")
+
+
+def _remembers_replies(deployment: Deployment) -> bool:
+    """Whether it has an n-gram drafter, which would draft a second repeat from the first."""
+    line = deployment.command_line()
+    types = line.all_items(flags.SPEC_TYPE)
+    return "--spec-default" in line.args or any(kind.startswith("ngram") for kind in types)
+
+
+class _Progress:
+    """Shows on standard error how far the sweep is: a line for each run, a bar on a terminal."""
+
+    def __init__(self) -> None:
+        self.heading = ""
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.BarColumn(20),
+            bars.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,  # the sweep shares its cores with what it measures
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._last_status = ""
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def status(self, text: str) -> None:
+        """Show what the current run is doing. Without a terminal, only a wait is shown."""
+        self._bar.update(self._task, description=f"{text}: {self.heading}")
+        if text.startswith("waiting") and text != self._last_status and self._bar.disable:
+            self.note(text)
+        self._last_status = text
+
+    def begin_run(self, result: Result, ranking: Ranking) -> None:
+        done, total, time_left = _position(ranking)
+        self._bar.update(self._task, completed=done, total=total)
+        self.heading = result.variant.label + time_left
+
+    def end_run(self, result: Result, ranking: Ranking) -> None:
+        goal, run = ranking.rules.goal, result.runs[-1]
+        if run.failure:
+            outcome = short_cause(run.failure, run.out_of_memory)
+        else:
+            outcome = f"{rounded(goal.score(run.samples))} {goal.unit}"
+            if ranking.is_dropped(result, ranking.cutoff()):
+                outcome += ", dropped"
+        done, total, time_left = _position(ranking)
+        self.note(f"[{done}/{total}] {result.variant.label}: {outcome}{time_left}")
+
+
+def _position(ranking: Ranking) -> tuple[int, int, str]:
+    """Return the runs done, the runs in all, and the time left, without any wait for cards."""
+    runs, due = [run for result in ranking.results for run in result.runs], len(ranking.due())
+    seconds = [run.seconds for run in runs if run.samples]
+    time_left = f" (about {duration(fmean(seconds) * due)} left)" if seconds and due else ""
+    return len(runs), len(runs) + due, time_left

@@ -1,33 +1,37 @@
-"""Every combination of the axes, resolved by the same code as the proxy's own models."""
+"""Builds each variant as a configuration that the user could have written.
 
-import contextlib
+The catalog then resolves it like any other, so a variant runs exactly as the proxy would run it.
+Everything here blocks.
+"""
+
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from proxy.catalog.build import build_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.config.load import explain
-from proxy.config.schema import Config
+from proxy.config.schema import Config, Group, GroupChoice
+from proxy.config.shell import split_command, take_assignments
 from proxy.errors import DealerError, SettingError
-from proxy.kv.identity import declared_key, digest
-from proxy.llama.binary import find_program
+from proxy.llama import flags
 from proxy.llama.flags import CommandLine
-from proxy.tools.sweep.axes import GROUP, SET, UNSET, Axis, Choice, Spellings, split_options
-from proxy.tools.sweep.edits import edited
+from proxy.tools.sweep.axes import GROUP, SET, UNSET, Axis, Choice, Option, Spellings, split_options
+from proxy.tools.sweep.keys import digest, variant_key
 
-MOST_VARIANTS = 2000
-AS_CONFIGURED = "as configured"
-_TUNING_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "OMP_", "VK_", "LD_")
+_MOST_VARIANTS = 2000
+_AS_CONFIGURED = "as configured"
+_DEVICE, _SPLIT = flags.DEVICE.spellings[0], flags.SPLIT_MODE.spellings[0]
 
 
 @dataclass(frozen=True)
 class Variant:
+    """The model with one choice from each axis."""
+
     label: str
     values: tuple[str, ...]  # one for each axis
     choices: tuple[Choice, ...]
@@ -42,41 +46,39 @@ class Variant:
         return self.model.deployments[0]
 
 
+@dataclass(frozen=True)
 class Grid:
-    """Its methods block."""
+    """A model and the axes along which it is varied."""
 
-    def __init__(
-        self, catalog: Catalog, model: Model, axes: Sequence[Axis], spellings: Spellings
-    ) -> None:
-        self.catalog = catalog
-        self.model = model
-        self.axes = axes
-        self._spellings = spellings
+    catalog: Catalog
+    model: Model
+    axes: Sequence[Axis]
+    spellings: Spellings
 
     def variants(self) -> list[Variant]:
-        """The baseline first. Combinations that come to the same command count once."""
+        """Return the baseline, then the others. Combinations with the same command count once."""
         count = math.prod(len(axis.choices) for axis in self.axes)
-        if count > MOST_VARIANTS:
+        if count > _MOST_VARIANTS:
             raise DealerError(
-                f"that makes {count} variants, and a sweep takes {MOST_VARIANTS}; "
+                f"that makes {count} variants, and a sweep takes {_MOST_VARIANTS}; "
                 "vary fewer things at a time"
             )
-        first = self.variant(())
-        values = tuple(self._configured(axis, first.deployment) for axis in self.axes)
-        first = replace(first, label=AS_CONFIGURED, values=values, is_baseline=True)
-        found = {first.key: first}
+        baseline = self.variant(())
+        values = tuple(self._configured_value(axis, baseline.deployment) for axis in self.axes)
+        baseline = replace(baseline, label=_AS_CONFIGURED, values=values, is_baseline=True)
+        found = {baseline.key: baseline}
         for choices in itertools.product(*(axis.choices for axis in self.axes)):
             variant = self.variant(choices)
-            if choices and variant.key == first.key and found[first.key] is first:
-                label = f"{variant.label} ({AS_CONFIGURED})"
-                found[first.key] = replace(variant, label=label, is_baseline=True)
+            if choices and found.get(variant.key) is baseline:
+                label = f"{variant.label} ({_AS_CONFIGURED})"
+                found[baseline.key] = replace(variant, label=label, is_baseline=True)
             found.setdefault(variant.key, variant)
         return list(found.values())
 
     def variant(self, choices: Sequence[Choice]) -> Variant:
         config, model, problem = self.catalog.config, self.model, None
         try:
-            config = edited(config, model.name, choices, self._spellings)
+            config = self._edited_config(choices)
             model = build_catalog(config).models[model.name]
         except ValidationError as error:
             problem = explain(error.errors()[0])[1]
@@ -85,51 +87,89 @@ class Grid:
         mask = model.secrets.mask
         label = mask(" ".join(choice.label for choice in choices))
         values = tuple(mask(choice.value) for choice in choices)
-        key = digest(label) if problem else self._key(model.name, model.deployments[0])
+        deployment = model.deployments[0]
+        key = digest(label) if problem else variant_key(model.name, deployment, self.spellings)
         return Variant(label, values, tuple(choices), config, model, key, problem and mask(problem))
 
-    def _configured(self, axis: Axis, deployment: Deployment) -> str:
+    def added_options(self, choices: Sequence[Choice]) -> list[Option]:
+        """Return the options that the choices add. Of two with one flag, the later one counts."""
+        added: list[Option] = []
+        for choice in choices:
+            added = [o for o in added if not self.spellings.find(choice.options, o[0])]
+            added += choice.options
+        return added
+
+    def _configured_value(self, axis: Axis, deployment: Deployment) -> str:
+        """Return what the baseline has on this axis, for its cell in the CSV."""
         if axis.name == GROUP:
             return deployment.group
         if axis.choices[0].env:
             return self.model.secrets.mask(deployment.environment().get(axis.name, UNSET))
         if " " in axis.name:
-            return AS_CONFIGURED
-        option = self._spellings.find(split_options(deployment.command_line().args), axis.name)
+            return _AS_CONFIGURED
+        option = self.spellings.find(split_options(deployment.command_line().args), axis.name)
         return self.model.secrets.mask(" ".join(option[1:]) or SET) if option else UNSET
 
-    def _key(self, name: str, deployment: Deployment) -> str:
-        line = deployment.command_line()
-        # A switch keeps its spelling, since --mmap and --no-mmap are one flag.
-        options = [
-            (self._spellings.name(flag) if values else flag, values)
-            for flag, *values in split_options(line.args)
-        ]
-        options.sort(key=lambda option: self._spellings.name(option[0]))
-        in_order = [word for flag, values in options for word in (flag, *values)]
-        tuning = {k: v for k, v in line.env.items() if k.startswith(_TUNING_VARIABLES)}
-        return digest(
-            declared_key(name, CommandLine([*line.launcher, *in_order], line.env)),
-            (line.launcher, options, deployment.cards),
-            sorted((tuning | dict(deployment.env)).items()),
-            list(_stamps([*line.weight_files(), *_libraries(line)])),
-        )
+    def _edited_config(self, choices: Sequence[Choice]) -> Config:
+        """Return the configuration with the variant as the model's first group. Raises ValueError.
+
+        The model's other groups keep their commands, but they share its variables.
+        """
+        config, settings = self.catalog.config, self.model.settings
+        assigned, words = take_assignments(self._split(settings.cmd or ""))
+        line = CommandLine(words, {})
+        line.remove(*flags.OWNED)
+        added = self.added_options(choices)
+        varied = [*(flag for c in choices for flag in c.removed), *(option[0] for option in added)]
+        varied_names = set(map(self.spellings.name, varied))
+
+        def is_varied(option: Option) -> bool:
+            return self.spellings.name(option[0]) in varied_names
+
+        original = split_options(line.args)
+        command = [option for option in original if not is_varied(option)]
+        groups, places = dict(config.groups), settings.groups
+        own_args = {p.group: split_options(self._split(p.args)) for p in places or ()}
+        if chosen := next((c.group for c in choices if c.group), next(iter(own_args), None)):
+            args = [option for option in own_args.pop(chosen, []) if not is_varied(option)]
+            # Cards and split belong to a group, so another order or split makes another group.
+            device, split = (self.spellings.find(added, flag) for flag in (_DEVICE, _SPLIT))
+            args += [option for option in added if option not in (device, split)]
+            group = groups[chosen].model_dump()
+            if device:
+                group["cards"] = device[-1]
+            if is_varied((_SPLIT,)):
+                group["split"] = split and split[-1]
+            chosen = _add_group(groups, Group(**group), like=chosen)
+            # What leaves the shared command moves into the args of the other groups.
+            moved = list(filter(is_varied, original))
+            others = {name: [*moved, *own] for name, own in own_args.items() if name != chosen}
+            places = [
+                GroupChoice(group=name, args=_joined(options, " "))
+                for name, options in {chosen: args, **others}.items()
+            ]
+        else:
+            command += added
+
+        variables = {key: value for choice in choices for key, value in choice.env.items()}
+        env = {k: v for k, v in (settings.env | variables).items() if v is not None}
+        start = (*(f"{k}={v}" for k, v in assigned.items() if k not in variables), *line.launcher)
+        changes = {"cmd": _joined([start, *command], "\n  "), "groups": places, "env": env}
+        models = config.models | {self.model.name: settings.model_copy(update=changes)}
+        return config.model_copy(update={"groups": groups, "models": models})
+
+    def _split(self, command: str) -> list[str]:
+        return split_command(command, self.catalog.config.fragments)
 
 
-def _libraries(line: CommandLine) -> list[Path]:
-    """A rebuild of llama.cpp may leave the program as it was, and change only these."""
-    program = find_program(line.launcher[-1], line.env)
-    folders = [program.resolve().parent, program.resolve().parent.parent / "lib"] if program else []
-    return [path for folder in folders for path in _libraries_in(folder)]
+def _add_group(groups: dict[str, Group], group: Group, like: str) -> str:
+    """Return the group's name in `groups`. A new one is added, as `pair-2` if it is like `pair`."""
+    numbered = (f"{like}-{number}" for number in itertools.count(2))
+    names = itertools.chain([like], groups, numbered)
+    name = next(name for name in names if groups.get(name, group) == group)
+    groups[name] = group
+    return name
 
 
-@cache
-def _libraries_in(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("libggml*.so"), *folder.glob("libllama*.so")])
-
-
-def _stamps(files: Sequence[Path]) -> Iterator[tuple[int, int]]:
-    for file in files:
-        with contextlib.suppress(OSError):
-            status = file.stat()
-            yield status.st_size, status.st_mtime_ns
+def _joined(options: Iterable[Option], between: str) -> str:
+    return between.join(map(shlex.join, options))

@@ -1,23 +1,83 @@
-"""A variant as configuration."""
+"""Says how to try and adopt a variant: as the few changes to make, and as a whole model entry."""
 
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import yaml
-
 from proxy.config.schema import Config
-from proxy.tools.sweep.variants import Variant
+from proxy.tools.sweep.axes import Option, named_groups, split_options
+from proxy.tools.sweep.variants import Grid, Variant
+from proxy.tools.yaml_text import dump
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+def advice(grid: Grid, winner: Variant, try_command: Sequence[str]) -> str:
+    """Return the changes that turn the model into the winner, and the `try` line.
+
+    It is empty if the winner is the model as configured. `try_command` precedes the model's name.
+    """
+    baseline, spellings = grid.model.deployments[0], grid.spellings
+    configured = split_options(baseline.command_line().args)
+    added = grid.added_options(winner.choices)
+    new = [o for o in added if not _is_same(o, spellings.find(configured, o[0]))]
+    removed = dict.fromkeys(
+        spellings.find(configured, flag)
+        for choice in winner.choices
+        for flag in choice.removed
+        if not spellings.find(added, flag)
+    )
+    moves = list(_group_changes(grid, winner))
+    # `try` only appends flags, and a group's cards and split win over those.
+    beyond_try = [*moves, *(f"remove {shlex.join(o)}" for o in removed if o)]
+    beyond_try += _variable_changes(grid, winner)
+    if moves:
+        in_group = {spellings.name("--device"), spellings.name("--split-mode")}
+        new = [option for option in new if spellings.name(option[0]) not in in_group]
+    changes = beyond_try + [_flag_change(o, spellings.find(configured, o[0])) for o in new]
+    if not changes:
+        return ""
+    lines = [f"To adopt it, change {grid.model.name} in the configuration:"]
+    lines += [f"  {change}" for change in changes]
+    if beyond_try:
+        lines.append("`try` cannot run this variant, since it only adds flags.")
+    else:
+        words = [*try_command, grid.model.name, "--", *(word for o in new for word in o)]
+        lines += ["To try it first, with the file left as it is:", f"  {shlex.join(words)}"]
+    return winner.model.secrets.mask("\n".join(lines))
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+def _is_same(option: Option, configured: Option | None) -> bool:
+    """Switches are compared by spelling, since --jinja and --no-jinja are one flag."""
+    if configured is None:
+        return False
+    return option[1:] == configured[1:] if option[1:] else option == configured
+
+
+def _flag_change(option: Option, configured: Option | None) -> str:
+    if configured:
+        return f"replace {shlex.join(configured)} with {shlex.join(option)}"
+    return f"add {shlex.join(option)}"
+
+
+def _group_changes(grid: Grid, winner: Variant) -> Iterator[str]:
+    if (first := named_groups(winner.model)[:1]) != named_groups(grid.model)[:1]:
+        if first[0] not in grid.catalog.config.groups:
+            group = winner.config.groups[first[0]]
+            split = f", split: {group.split}" if group.split else ""
+            yield f"define the group {first[0]}: {{cards: [{', '.join(group.cards)}]{split}}}"
+        yield f"put {first[0]} first in its groups"
+
+
+def _variable_changes(grid: Grid, winner: Variant) -> Iterator[str]:
+    configured = grid.model.deployments[0].env
+    for choice in winner.choices:
+        for name, value in choice.env.items():
+            if value != configured.get(name):
+                change = f"remove {name} from" if value is None else f"set {name}={value} in"
+                yield f"{change} its env"
 
 
 def as_configuration(variant: Variant, original: Config) -> str:
-    """The keys to replace. They make a valid file on their own too."""
+    """Return the keys to replace in the configuration. They make a valid file on their own too."""
     name, settings, mask = variant.model.name, variant.model.settings, variant.model.secrets.mask
     places = settings.groups or []
     entry: dict[str, Any] = {}
@@ -30,11 +90,7 @@ def as_configuration(variant: Variant, original: Config) -> str:
         entry["env"] = {key: mask(value) for key, value in settings.env.items()}
     entry["cmd"] = mask(settings.cmd or "") + "\n"
     groups = {p.group: variant.config.groups[p.group].model_dump(exclude_none=True) for p in places}
-    text = "".join(
-        yaml.dump(part, Dumper=_Dumper, sort_keys=False, default_flow_style=flow, width=1000)
-        for part, flow in (({"groups": groups}, None), ({"models": {name: entry}}, False))
-        if all(part.values())
-    )
+    text = dump(({"groups": groups} if groups else {}) | {"models": {name: entry}})
     notes = ["# Replace these keys in your configuration, and keep the model's others.\n"]
     if "***" in text:
         notes.append("# Put your secrets back in place of ***.\n")

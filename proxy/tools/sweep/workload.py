@@ -7,10 +7,10 @@ import aiohttp
 import orjson
 
 from proxy.errors import BackendError
-from proxy.kv.identity import digest
 from proxy.llama.client import BackendClient
 from proxy.llama.usage import from_timings
 from proxy.records import Usage
+from proxy.tools.sweep.keys import digest
 
 BUILT_IN_PROMPT = """\
 A town library lends books, films and garden tools from one desk, and keeps its records in a

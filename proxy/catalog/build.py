@@ -1,67 +1,93 @@
 """Builds the catalog, and finds the mistakes that span several keys."""
 
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import combinations, product
 from pathlib import Path
 
+from yarl import URL
+
+from proxy.catalog.deployments import ModelBuilder
 from proxy.catalog.inventory import Inventory
-from proxy.catalog.models import Catalog, Deployment, Model, backend_environment
-from proxy.catalog.names import name_targets
-from proxy.catalog.usable import check_usable
+from proxy.catalog.models import Catalog, Deployment, Model, Target
+from proxy.catalog.trials import Trial, TrialsFile
 from proxy.config.load import ConfigFile, suggest
-from proxy.config.schema import Config, GroupChoice
-from proxy.config.secrets import Secrets
-from proxy.config.shell import PORT, split_command, take_assignments
+from proxy.config.schema import Config, Parameters
+from proxy.config.secrets import secrets_in
+from proxy.config.shell import PORT
 from proxy.config.values import Address
-from proxy.errors import SettingError
-from proxy.llama import flags
-from proxy.llama.claims import (
-    UNKNOWN_CARDS,
-    Claim,
-    claim_group,
-    claim_pasted,
-    forbid_silent_spill,
-)
-from proxy.llama.devices import Numbering, canonical, endpoint
-from proxy.llama.flags import CommandLine
+from proxy.errors import KeyPath, SettingError
+from proxy.llama.devices import ALL_CARDS, canonical
+from proxy.llama.flags import Problem
+
+log = logging.getLogger("dealer")
 
 
-def load_catalog(path: Path) -> Catalog:
-    """Blocks while binaries list their cards. Raises DealerError with the file and line."""
-    file = ConfigFile(path)
-    config = file.parse()
+def load_catalog(
+    path: Path, env: Mapping[str, str] = os.environ, previous: Catalog | None = None
+) -> Catalog:
+    """Read a configuration file and its trials. Raises DealerError with the file and line.
+
+    Blocks while binaries answer. For a binary that does not, its answers in `previous` stand.
+    """
+    file = ConfigFile(path, env)
+    config, trials = file.parse(), TrialsFile(path, env).read(time.time())
     with file.locating():
-        return build_catalog(config)
+        return with_trials(config, env, previous, trials)
 
 
-def build_catalog(config: Config) -> Catalog:
-    """Raises SettingError."""
-    _refuse_open_door(config)
-    for name, card in config.same_cards.items():
-        if config.same_cards.get(card, card) != card:
-            raise SettingError(
-                ("same_cards", name), f"{card} is itself renamed; give the last name"
-            )
-    inventory = Inventory(config.same_cards)
-    for group in config.groups.values():
-        inventory.note(cards := list(map(canonical, group.cards)))
-        if UNKNOWN_CARDS in cards:
-            inventory.ask_default_binary()
-    builders = [_ModelBuilder(name, config, inventory) for name in config.models]
-    # What a mask means depends on the cards there are, and "every card" on all other claims.
+def with_trials(
+    config: Config, env: Mapping[str, str], previous: Catalog | None, trials: Mapping[str, Trial]
+) -> Catalog:
+    """Build the catalog, leaving out any trial that no longer fits an edited configuration."""
+    try:
+        return build_catalog(config, env, previous, trials)
+    except SettingError as error:
+        if error.path[0] != "models" or error.path[1] not in trials:
+            raise
+        others = {name: trial for name, trial in trials.items() if name != error.path[1]}
+        catalog = with_trials(config, env, previous, others)
+        log.warning("leaving out the trial of %s: %s", error.path[1], error)
+        return catalog
+
+
+def build_catalog(
+    config: Config,
+    env: Mapping[str, str] = os.environ,
+    previous: Catalog | None = None,
+    trials: Mapping[str, Trial] | None = None,
+) -> Catalog:
+    """Resolve a configuration against the machine. Blocks, and raises SettingError."""
+    _check_access(config)
+    inventory = _inventory_of(config, env, previous)
+    builders = [
+        ModelBuilder(name, settings, config, inventory, (trials or {}).get(name))
+        for name, settings in config.models.items()
+    ]
     for builder in builders:
         builder.survey()
+    secrets = [*secrets_in(env), *(entry.key for entry in config.api_keys)]
     drafts = []
     for builder in builders:
-        drafts.append(builder.build())
-        inventory.note(card for d in drafts[-1].deployments for card in d.cards)
-    models = {model.name: _settled(model, config, inventory) for model in drafts}
-    return Catalog(config, models, name_targets(config, models), inventory.distinct_devices())
+        drafts.append(builder.build(secrets))
+        inventory.note(card for d in drafts[-1].all_deployments for card in d.cards)
+    # "Every card" can be resolved only now that all other claims are known.
+    models = {model.name: _with_final_cards(model, config, inventory) for model in drafts}
+    _check_fixed_addresses(models.values())
+    names = _targets_by_name(config, models)
+    catalog = Catalog(config, models, names, inventory.distinct_devices(), env, inventory.answers)
+    if (default := config.default_model) and not catalog.find(default):
+        raise SettingError(
+            ("default_model",), f"unknown model {default}; {suggest(default, names)}"
+        )
+    return catalog
 
 
-def _refuse_open_door(config: Config) -> None:
+def _check_access(config: Config) -> None:
     if not (Address.parse(config.listen).is_loopback or config.api_keys or config.allow_anonymous):
         raise SettingError(
             ("listen",),
@@ -70,132 +96,91 @@ def _refuse_open_door(config: Config) -> None:
         )
 
 
-def _settled(model: Model, config: Config, inventory: Inventory) -> Model:
-    deployments = []
-    for deployment in model.deployments:
-        cards, group, warning = (
-            inventory.settle(deployment.cards),
-            deployment.group,
-            deployment.warning,
-        )
-        if model.settings.is_llama and model.settings.groups is None:
-            # The `group` of a pasted command: the group with just its cards, or else the cards.
-            alike = (
-                name
-                for name, other in config.groups.items()
-                if set(inventory.settle(map(canonical, other.cards))) == set(cards)
-            )
-            group = next(alike, ",".join(cards) or "none")
+def _inventory_of(config: Config, env: Mapping[str, str], previous: Catalog | None) -> Inventory:
+    """Return an inventory that knows the cards of the configuration's groups."""
+    for name, card in config.same_cards.items():
+        if config.same_cards.get(card, card) != card:
+            message = f"{card} is itself renamed; give the last name"
+            raise SettingError(("same_cards", name), message)
+    inventory = Inventory(config.same_cards, env, previous.answers if previous else None)
+    for group in config.groups.values():
+        inventory.note(cards := list(map(canonical, group.cards)))
+        if ALL_CARDS in cards:
+            inventory.ask_default_binary()
+    return inventory
+
+
+def _with_final_cards(model: Model, config: Config, inventory: Inventory) -> Model:
+    """Return the model with each claim widened to every card that its names may mean."""
+
+    def final(deployment: Deployment) -> Deployment:
+        cards, warning = inventory.settle(deployment.cards), deployment.warning
         for card in deployment.cards:
             if twins := inventory.possible_twins(card):
-                warning = f"{card} may be {' or '.join(twins)}; say which under same_cards"
-        deployments.append(replace(deployment, cards=cards, group=group, warning=warning))
-    return replace(model, deployments=tuple(deployments))
-
-
-@contextmanager
-def _at(*path: str | int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise SettingError(path, str(error)) from None
-
-
-class _ModelBuilder:
-    def __init__(self, name: str, config: Config, inventory: Inventory) -> None:
-        self.name = name
-        self._config = config
-        self._settings = config.models[name]
-        self._inventory = inventory
-        assigned, self._words = take_assignments(self._split(self._settings.cmd, "cmd"))
-        self._env = self._settings.env | assigned
-        self._environment = backend_environment(self._env, self._settings.is_llama)
-        if self._settings.cmd is not None and not (self._words and self._words[0]):
-            raise SettingError(("models", name, "cmd"), "it names no program to run")
-        if self._words and self._words[0].startswith("-"):
-            raise SettingError(("models", name, "cmd"), "put the program, llama-server, first")
-
-    def survey(self) -> None:
-        """Tells the inventory of the cards that this model's binary and command know."""
-        settings = self._settings
-        if not settings.is_llama:
-            if settings.vram:
-                self._inventory.ask_default_binary()
-            return
-        line = self._line([])
-        self._inventory.ask(line, even_a_wrapper=settings.vram is not None)
-        if settings.groups is None and line.has(flags.DEVICE):
-            with _at("models", self.name, "cmd"):
-                self._inventory.note(claim_pasted(line, _numbering(line), list).cards)
-
-    def build(self) -> Model:
-        settings = self._settings
-        deployments = tuple(self._deployments())
-        stop_argv = tuple(self._split(settings.stop_cmd, "stop_cmd"))
-        words = [*self._words, *stop_argv, settings.url or ""]
-        words += [word for d in deployments for word in d.argv]
-        secrets = Secrets.find(words, self._env, [settings.api_key, *self._config.api_keys])
-        return Model(self.name, settings, deployments, stop_argv, secrets)
-
-    def _deployments(self) -> Iterator[Deployment]:
-        settings = self._settings
-        if settings.url:
-            yield Deployment("remote", (), (), {}, is_llama=False)
-        elif settings.groups is None:
-            line = self._line([])
-            with _at("models", self.name, "cmd"):
-                claim = claim_pasted(
-                    line, _numbering(line), lambda: self._inventory.cards_seen_by(line)
+                warning = Problem(
+                    f"{card} may be {' or '.join(twins)}", "say which under same_cards"
                 )
-            yield self._llama("", line, claim)
-        elif not settings.groups:
-            with _at("models", self.name, "groups"):
-                yield self._deploy("none", [], None, [])
-        else:
-            for index, choice in enumerate(settings.groups):
-                with _at("models", self.name, "groups", index):
-                    if choice.group in (earlier.group for earlier in settings.groups[:index]):
-                        raise ValueError(f"the group {choice.group} is listed twice")
-                    yield self._on_group(choice)
+        group = deployment.group or _group_name(cards, model, config, inventory)
+        return replace(deployment, cards=cards, group=group, warning=warning)
 
-    def _on_group(self, choice: GroupChoice) -> Deployment:
-        groups = self._config.groups
-        if choice.group not in groups:
-            raise ValueError(f"unknown group {choice.group}; {suggest(choice.group, groups)}")
-        group = groups[choice.group]
-        args = split_command(choice.args, self._config.fragments)
-        return self._deploy(choice.group, list(map(canonical, group.cards)), group.split, args)
-
-    def _deploy(
-        self, group: str, cards: list[str], split: str | None, args: list[str]
-    ) -> Deployment:
-        if self._settings.is_llama:
-            line = self._line(args)
-            return self._llama(group, line, claim_group(line, cards, split, _numbering(line)))
-        argv = (*self._words, *args)
-        if not any(PORT in text for text in (*argv, *self._env.values())):
-            message = f"`engine: other` must listen on {PORT}; put that in its command"
-            raise SettingError(("models", self.name, "cmd"), message)
-        claimed = tuple(dict.fromkeys(map(endpoint, cards)))
-        return Deployment(group, claimed, argv, self._env, is_llama=False)
-
-    def _llama(self, group: str, line: CommandLine, claim: Claim) -> Deployment:
-        forbid_silent_spill(line)
-        line.remove(*flags.OWNED)
-        line.set(flags.ALIAS, self.name)
-        env = {k: v for k, v in self._env.items() if k in self._environment} | claim.env
-        return Deployment(group, claim.cards, line.argv, env, is_llama=True, warning=claim.warning)
-
-    def _line(self, args: list[str]) -> CommandLine:
-        line = CommandLine([*self._words, *args], self._environment)
-        with _at("models", self.name, "cmd"):
-            check_usable(line)
-        return line
-
-    def _split(self, command: str | None, key: str) -> list[str]:
-        with _at("models", self.name, key):
-            return split_command(command or "", self._config.fragments)
+    prefill = model.prefill
+    if prefill:
+        prefill = replace(prefill, deployments=tuple(map(final, prefill.deployments)))
+    return replace(model, deployments=tuple(map(final, model.deployments)), prefill=prefill)
 
 
-def _numbering(line: CommandLine) -> Numbering:
-    return Numbering(os.environ, line.env)
+def _group_name(cards: tuple[str, ...], model: Model, config: Config, inventory: Inventory) -> str:
+    """Name a pasted command's group: the group that has just its cards, or else the cards."""
+    taken = {deployment.group for deployment in model.all_deployments}
+    for name, group in config.groups.items():
+        if name not in taken and set(inventory.settle(map(canonical, group.cards))) == set(cards):
+            return name
+    return ",".join(cards) or "none"
+
+
+def _check_fixed_addresses(models: Iterable[Model]) -> None:
+    """Refuse servers that could run at once at one address: one would get the other's requests."""
+    sharing = defaultdict(list)
+    for model in models:
+        if (url := model.settings.url) and not model.is_remote and PORT not in url:
+            sharing[URL(url).host, URL(url).port].append(model)
+    for (host, port), together in sharing.items():
+        for first, second in combinations(together, 2):
+            pairs = product(first.deployments, second.deployments)
+            always_overlap = all(set(a.cards) & set(b.cards) for a, b in pairs)
+            if not always_overlap or (first.settings.vram and second.settings.vram):
+                raise SettingError(
+                    ("models", second.name, "url"),
+                    f"{first.name} listens at {host}:{port} too, so the two must never run at "
+                    "once; give both the same group (CPU0 will do as its card), and no vram",
+                )
+
+
+def _targets_by_name(config: Config, models: dict[str, Model]) -> dict[str, tuple[Target, ...]]:
+    """Return every name that clients may ask for: models, then aliases, then pools."""
+    names: dict[str, tuple[Target, ...]] = {n: (_target(m),) for n, m in models.items()}
+
+    def add(name: str, targets: tuple[Target, ...], path: KeyPath) -> None:
+        if name in names:
+            holder = "a model" if name in models else f"an alias of {names[name][0].model.name}"
+            raise SettingError(path, f"the name {name} is already {holder}; rename one of them")
+        names[name] = targets
+
+    for model in models.values():
+        for alias, parameters in model.settings.aliases.items():
+            add(alias, (_target(model, parameters),), ("models", model.name, "aliases", alias))
+    single = dict(names)
+    for pool, members in config.pools.items():
+        for index, member in enumerate(members):
+            if member not in single:
+                message = f"unknown model {member}; {suggest(member, single)}"
+                raise SettingError(("pools", pool, index), message)
+        add(pool, tuple(single[member][0] for member in members), ("pools", pool))
+    return names
+
+
+def _target(model: Model, *alias: Parameters) -> Target:
+    layers = (model.settings, *alias)
+    priorities = [layer.priority for layer in layers if layer.priority is not None]
+    changes = tuple(layer for layer in layers if layer.changes_body)
+    return Target(model, changes, priorities[-1] if priorities else None)

@@ -3,8 +3,9 @@
 import os
 from dataclasses import replace
 
+from proxy.catalog.inventory import renamings
 from proxy.catalog.models import Catalog, Model
-from proxy.llama.devices import is_cpu
+from proxy.llama.devices import canonical, is_cpu
 from proxy.scheduler.state import ModelSpec, Placement
 
 
@@ -20,9 +21,9 @@ def spec_of(model: Model) -> ModelSpec:
         ttl=settings.ttl,
         pinned=settings.pinned,
         replicas=settings.replicas,
-        vram=settings.vram,
+        vram=settings.stated_vram,
         revision=(
-            frozenset((d.argv, frozenset(d.env.items())) for d in model.deployments),
+            frozenset((d.argv, frozenset(d.env.items()), d.ini) for d in model.deployments),
             (model.stop_argv, settings.url, settings.api_key, settings.health, settings.kv_cache),
         ),
     )
@@ -34,7 +35,12 @@ def runs_alike(old: Model, new: Model) -> bool:
 
 
 def card_sizes_of(catalog: Catalog) -> dict[str, int]:
-    """A CPU card is as large as the machine's memory."""
+    """Return the bytes that models may use on each card whose size is known."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     sizes = {card: memory for card in catalog.cards if is_cpu(card)}
-    return sizes | {name: device.total_bytes for name, device in catalog.devices.items()}
+    sizes |= {name: d.total_bytes for name, d in catalog.devices.items() if d.total_bytes}
+    same = renamings(catalog.config.same_cards)
+    for name, limits in catalog.config.cards.items():
+        card = same.get(canonical(name), canonical(name))
+        sizes[card] = min(limits.vram, sizes.get(card, limits.vram))
+    return sizes

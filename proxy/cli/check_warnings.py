@@ -28,7 +28,7 @@ def find_warnings(catalog: Catalog) -> list[str]:
 
 
 def _problems(model: Model, catalog: Catalog, sizes: Mapping[str, int]) -> Iterator[str]:
-    vram = model.settings.vram
+    vram = model.settings.stated_vram
     for deployment in model.deployments:
         yield from missing_files(deployment)
         if deployment.warning and len(catalog.models) > 1:

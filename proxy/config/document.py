@@ -1,8 +1,9 @@
 """Reads YAML into plain data, and remembers the line of every key."""
 
+import os
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -12,27 +13,36 @@ from proxy.errors import KeyPath, SettingError
 
 _MERGE = "tag:yaml.org,2002:merge"
 NULL = "tag:yaml.org,2002:null"
+# Under these keys, text is a command: `shell` expands it later, by the rules of quoting.
 _COMMAND_KEYS = {"cmd", "stop_cmd", "args"}
+# Under these, values go into requests as JSON.
 _REQUEST_KEYS = {"defaults", "overrides"}
-_NAMED_BY_USER = {"models", "groups", "aliases", "pools", "env", "fragments", "same_cards"}
-_MOST_VALUES = 200_000
+# Under these, the user chooses the keys, so that a model may be named `cmd`.
+_NAMED_BY_USER = {"models", "groups", "aliases", "pools", "env", "fragments", "same_cards", "cards"}
+# Anchors can make a small file endless.
+_MAX_VALUES = 200_000
+_MAX_DEPTH = 64
 
 
 class Document:
-    """Scalars stay as typed, so that a model named 3.10 or a variable set to `on` survives."""
+    """The text of a configuration, with the environment that its variables come from.
 
-    def __init__(self, text: str) -> None:
+    Scalars stay text, so that a model named 3.10 or a variable set to `on` is not changed.
+    """
+
+    def __init__(self, text: str, env: Mapping[str, str] = os.environ) -> None:
+        self.env = env
         self._text = text
         self._lines: dict[KeyPath, int] = {}
         self._visited = 0
 
     def read(self) -> Any:
-        """Raises SettingError or yaml.YAMLError."""
-        node = yaml.compose(self._text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        """Return the plain data. Raises SettingError or yaml.YAMLError."""
+        node = yaml.compose(self._text, yaml.CSafeLoader)
         return {} if node is None else self._value(node, ())
 
     def line_of(self, path: KeyPath) -> int:
-        """The line of the key, or else of its nearest parent."""
+        """Return the line of the key, or else of its nearest parent."""
         return self._lines.get(path) or (self.line_of(path[:-1]) if path else 1)
 
     def lines(self, first: int, last: int) -> list[str]:
@@ -50,7 +60,7 @@ class Document:
 
     def _visit(self, path: KeyPath, depth: int) -> None:
         self._visited += 1
-        if depth > 64 or self._visited > _MOST_VALUES:
+        if depth > _MAX_DEPTH or self._visited > _MAX_VALUES:
             raise SettingError(path[:3], "this is too large or nested too deep; check its anchors")
 
     def _entries(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -77,7 +87,7 @@ class Document:
                 yield key.value, self._value(value, here)
 
     def _keeps_null(self, path: KeyPath) -> bool:
-        """Elsewhere, a key without a value counts as left out."""
+        """Return whether a key without a value counts here. Elsewhere it is left out."""
         return bool(_REQUEST_KEYS & set(_schema_keys(path[:-1]))) or _schema_keys(path)[-1] is None
 
     def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
@@ -93,12 +103,12 @@ class Document:
         if keys & {"name", "description"}:
             return node.value
         try:
-            return expand_text(node.value)
+            return expand_text(node.value, self.env)
         except ValueError as error:
             raise SettingError(path, str(error)) from None
 
     def _unfolded(self, node: yaml.ScalarNode) -> str:
-        # Folded onto one line, a comment would swallow the flags that follow it.
+        """Return a `>` block with its line breaks, if a comment would swallow later flags."""
         if not re.search(r"(?:^|\s)#", node.value):
             return str(node.value)
         assert node.start_mark and node.end_mark
@@ -112,7 +122,7 @@ def _line(node: yaml.Node) -> int:
 
 
 def _schema_keys(path: KeyPath) -> list[str | int | None]:
-    """The keys along a path, with None for each name that the user chose."""
+    """Return the keys along a path, with None for each name that the user chose."""
     keys: list[str | int | None] = []
     for key in path:
         keys.append(None if keys and keys[-1] in _NAMED_BY_USER else key)
@@ -120,7 +130,7 @@ def _schema_keys(path: KeyPath) -> list[str | int | None]:
 
 
 def json_value(text: str) -> Any:
-    """What unquoted text means in a request. Unlike in YAML 1.1, `off` is text, 1e-5 a number."""
+    """Return what unquoted text means in a request: `off` is text, and 1e-5 is a number."""
     if text.lower() in ("true", "yes", "false", "no"):
         return text.lower() in ("true", "yes")
     if re.fullmatch(r"-?(?:0|[1-9][0-9]{0,18})", text):

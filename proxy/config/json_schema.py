@@ -12,7 +12,7 @@ _VARIABLE = r"\$\{.+\}"
 
 
 class _AsWritten(GenerateJsonSchema):
-    """An editor sees 3.10 as a number, `yes` as text and ${VAR} unexpanded."""
+    """Widens each type to what an editor sees: 3.10 as a number, and ${VAR} unexpanded."""
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
         return super().str_schema(schema) | ({} if "pattern" in schema else _TEXT)
@@ -37,11 +37,15 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the schema of a configuration file."""
     schema = Config.model_json_schema(schema_generator=_AsWritten)
     sections = schema["$defs"]
     model = sections["ModelSettings"]["properties"]
-    model["groups"]["anyOf"][0]["items"] = {"anyOf": [_TEXT, {"$ref": "#/$defs/GroupChoice"}]}
-    model["groups"]["anyOf"].append(_TEXT)
+    top, prefill = schema["properties"], sections["PrefillSettings"]["properties"]
+    for listed in (model["groups"], prefill["groups"], top["api_keys"], top["folders"]):
+        _allow_bare_text(listed)
+    schema["anyOf"] = [{"required": ["models"]}, {"required": ["folders"]}]
+    sections["ApiKey"]["properties"]["priority"]["default"] = "normal"
     model["aliases"]["anyOf"].append({"type": ["array", "string"], "items": _TEXT})
     model["env"]["anyOf"].append({"type": "array", "items": {"type": "string", "pattern": "="}})
     sections["Parameters"]["type"] = ["object", "null"]
@@ -50,3 +54,10 @@ def json_schema() -> dict[str, Any]:
         for key in ("defaults", "overrides"):
             properties[key]["propertyNames"] = {"not": {"enum": list(FIXED_FIELDS)}}
     return {"$schema": _AsWritten.schema_dialect, **schema}
+
+
+def _allow_bare_text(listed: dict[str, Any]) -> None:
+    """Let a list of mappings, and each of its items, also be written as plain text."""
+    array = listed.get("anyOf", [listed])[0]
+    array["items"] = {"anyOf": [_TEXT, array["items"]]}
+    array["type"] = ["array", *_TEXT["type"]]

@@ -1,7 +1,7 @@
 """Turns a file into a Config, and a mistake into its key, its line and the likely fix."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +14,7 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 from proxy.config.document import Document
 from proxy.config.schema import Config, ModelSettings
 from proxy.errors import DealerError, KeyPath, SettingError
+from proxy.text import some_of
 
 _EXPECTED = {
     "dict_type": "a mapping of keys to values",
@@ -35,10 +36,11 @@ _LLAMA_SWAP_KEYS = {
     *("macros", "healthCheckTimeout", "startPort", "globalTTL", "logLevel", "apiKeys", "peers"),
     *("hooks", "matrix", "routing", "members", "proxy", "checkEndpoint", "cmdStop", "filters"),
 }
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def read_text(path: Path, if_absent: str = "") -> str:
+    """Return a user's text file. Raises DealerError, with `if_absent` as a missing file's fix."""
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:
@@ -49,9 +51,15 @@ def read_text(path: Path, if_absent: str = "") -> str:
 
 
 class ConfigFile:
-    def __init__(self, path: Path, document: Document | None = None) -> None:
+    """A configuration under its file's name, which reports mistakes by file and line."""
+
+    def __init__(
+        self, path: Path, env: Mapping[str, str], document: Document | None = None
+    ) -> None:
+        if isinstance(env, Document):  # TRANSITION
+            env, document = env.env, env
         self.path = path
-        self._document = document or Document(read_text(path, "name the file with --config"))
+        self._document = document or Document(read_text(path, "name the file with --config"), env)
 
     def parse(self) -> Config:
         with self.locating():
@@ -59,7 +67,7 @@ class ConfigFile:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Reports the mistakes found inside the block by file and line."""
+        """Report the mistakes found inside the block by file and line."""
         try:
             yield
         except SettingError as error:
@@ -67,9 +75,9 @@ class ConfigFile:
         except ValidationError as error:
             # A misspelt key also causes "required" errors, so it goes first.
             errors = sorted(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-            lines = [self._located(*explain(details)) for details in errors[:_MOST_SHOWN]]
-            if len(errors) > _MOST_SHOWN:
-                lines.append(f"and {len(errors) - _MOST_SHOWN} more")
+            lines = [self._located(*explain(details)) for details in errors[:_MAX_SHOWN]]
+            if len(errors) > _MAX_SHOWN:
+                lines.append(f"and {len(errors) - _MAX_SHOWN} more")
             raise DealerError("\n".join(lines)) from None
         except SettingsError as error:
             raise DealerError(f"a DEALER_ variable is malformed: {error}") from None
@@ -77,7 +85,7 @@ class ConfigFile:
             raise DealerError(self._bad_yaml(error)) from None
 
     def _located(self, path: KeyPath, message: str) -> str:
-        if _set_by_variable(path):
+        if _set_by_variable(path, self._document.env):
             keys = [key for key in path if isinstance(key, str)]
             return f"DEALER_{'__'.join(keys).upper()}: {message}"
         key = ".".join(map(str, path))
@@ -110,7 +118,7 @@ class ConfigFile:
 
 
 def read_config(document: Document) -> Config:
-    """Raises what `ConfigFile.locating` reports."""
+    """Validate a document under its DEALER_* variables. Raises what `locating` reports."""
     data = document.read()
     if not isinstance(data, dict):
         raise SettingError((), "expected keys such as `models:` at the top")
@@ -118,11 +126,11 @@ def read_config(document: Document) -> Config:
     for key in data:
         if key.startswith("_") or (key.lower() in Config.model_fields and key != key.lower()):
             raise SettingError((key,), _unknown_key((key,)))
-    return Config(**data)
+    return Config(**_overlaid(data, _variable_settings(document.env)))
 
 
 def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
-    """The key and message of a validation error. It never repeats the value, which may be a key."""
+    """Return a validation error's key and message, without the value, which may be a secret."""
     path = tuple(key for key in error["loc"] if key != "[key]")
     if error["type"] == "extra_forbidden":
         return path, _unknown_key(path)
@@ -136,15 +144,28 @@ def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return the end of a message about an unknown name: the likeliest one, or the known ones."""
     names = {known_name.lower(): known_name for known_name in known}
     if close := difflib.get_close_matches(name.lower(), names, n=1):
         return f"did you mean {names[close[0]]}?"
-    return f"known: {', '.join(names.values())}" if names else "none is defined"
+    return f"known: {some_of(names.values(), 50)}" if names else "none is defined"
 
 
-def _set_by_variable(path: KeyPath) -> bool:
-    given: Any = EnvSettingsSource(Config)()
+def _variable_settings(env: Mapping[str, str]) -> dict[str, Any]:
+    """Return what the DEALER_* variables set, in the shape of the file."""
+    source = EnvSettingsSource(Config)
+    source.env_vars = {name.lower(): value for name, value in env.items() if value}
+    return source()
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
+
+
+def _set_by_variable(path: KeyPath, env: Mapping[str, str]) -> bool:
+    given: Any = _variable_settings(env)
     for key in path:
         if not isinstance(given, dict):
             break
@@ -162,7 +183,7 @@ def _unknown_key(path: KeyPath) -> str:
     for key in steps:
         annotation = section.model_fields[str(key)].annotation
         section = next(_sections_in(annotation))
-        if section is not annotation:
+        if annotation not in (section, section | None):
             next(steps)  # a name or an index
     if section is Config and path[-1] in ModelSettings.model_fields:
         return "unknown key here; indent it under a model's name"

@@ -1,4 +1,4 @@
-"""Values as people write them. Commands that must start fast use this, so no pydantic here."""
+"""Parses values as people write them. Commands that must start fast use it: no pydantic here."""
 
 import ipaddress
 import json
@@ -10,6 +10,7 @@ _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|sec|min|[smhd])\s*")
 
 
 def seconds(value: Any) -> Any:
+    """Turn a duration like 1h30m into seconds. Plain numbers and other types pass through."""
     if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
         return value
     if not value or _DURATION_PART.sub("", value):
@@ -18,6 +19,7 @@ def seconds(value: Any) -> Any:
 
 
 def items(value: Any) -> Any:
+    """Turn `a, b` or a JSON list into a list. Anything but text passes through."""
     if not isinstance(value, str):
         return value
     if value.startswith("["):
@@ -29,7 +31,7 @@ def items(value: Any) -> Any:
 
 
 def origin(text: str) -> str:
-    """The origin as a browser sends it."""
+    """Return a web origin as a browser sends it."""
     if text == "*":
         return text
     match = re.fullmatch(
@@ -45,6 +47,8 @@ def origin(text: str) -> str:
 
 
 class Address(NamedTuple):
+    """A host and port to listen on."""
+
     host: str
     port: int
 
@@ -64,6 +68,6 @@ class Address(NamedTuple):
 
     @property
     def url(self) -> str:
-        """Where a client on this machine reaches the address."""
+        """The URL at which a client on this machine reaches the address."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"

@@ -1,44 +1,90 @@
 """Works out which cards a llama-server command takes, and keeps all its parts on them."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from proxy.llama import flags
+from proxy.llama import flags, settings
 from proxy.llama.devices import (
+    ALL_CARDS,
     Numbering,
     canonical,
     endpoint,
     family_and_number,
     is_cpu,
-    is_remote,
+    is_rpc,
 )
-from proxy.llama.flags import CommandLine
+from proxy.llama.flags import CommandLine, Problem
+from proxy.llama.help import Help
 
-PROJECTOR_VARIABLE = "MTMD_BACKEND_DEVICE"
-# Stands for every local card. The catalog puts those in its place once it knows them all.
-UNKNOWN_CARDS = "all"
+PROJECTOR_VARIABLE = flags.PROJECTOR_VARIABLE  # TRANSITION
+UNKNOWN_CARDS = ALL_CARDS  # TRANSITION
+runs_on_cpu = settings.runs_on_cpu  # TRANSITION
+
+# The flags that decide a command's cards, files and address.
+_READ = (
+    flags.DEVICE,
+    flags.DRAFT_DEVICE,
+    flags.PROJECTOR_DEVICE,
+    flags.RPC,
+    flags.SPLIT_MODE,
+    flags.MAIN_GPU,
+    flags.MODEL,
+    flags.DRAFT_MODEL,
+    flags.PROJECTOR,
+    *flags.OWNED,
+)
+_READ_BY_SPELLING = {spelling: flag for flag in _READ for spelling in flag.spellings}
 
 
 @dataclass
 class Claim:
+    """The cards that a command takes. ALL_CARDS stays among them until the catalog resolves it."""
+
     cards: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)  # to add to the command's
-    warning: str | None = None  # why it takes every card, and the fix
+    warning: Problem | None = None  # why it takes every card
+
+
+def check_readable(line: CommandLine) -> None:
+    """Raise ValueError, with the fix, if the proxy would misread a command's cards or address."""
+    if any(line.has(flag) and not line.ini_values(flag) for flag in flags.ROUTER):
+        raise ValueError(
+            "this starts llama.cpp's own router; give each model its own cmd with --model, "
+            "or convert the preset file with `llama-dealer import`"
+        )
+    if line.has(flags.CONNECT):
+        raise ValueError("--connect would open the server to clients past the proxy; remove it")
+    for word in line.args:
+        name, equals, _ = word.partition("=")
+        if word.startswith(("\N{EN DASH}", "\N{EM DASH}")):
+            raise ValueError(f"{name} starts with a typographic dash; type - or -- instead")
+        if flag := _READ_BY_SPELLING.get(flags.spelling(name)):
+            if equals:
+                raise ValueError(f"llama-server does not take {name}=VALUE; use a space for the =")
+            if line.lacks_value(flag):
+                raise ValueError(f"{name} has no value; give it one, or remove it")
 
 
 def claim_group(
-    line: CommandLine, cards: Sequence[str], split: str | None, numbering: Numbering
+    line: CommandLine,
+    cards: Sequence[str],
+    split: str | None,
+    numbering: Numbering,
+    help: Help | None,
 ) -> Claim:
-    """Rewrites the command to run on these cards. Raises ValueError if it reaches outside them."""
-    if UNKNOWN_CARDS in cards:
+    """Rewrite the command to run on these cards. Raises ValueError if it reaches outside them."""
+    if ALL_CARDS in cards:
         raise ValueError("`cards: all` is for `engine: other`; list the cards, or drop `groups`")
-    endpoints = _distinct(endpoint(card) for card in cards if is_remote(card))
+    endpoints = _distinct(endpoint(card) for card in cards if is_rpc(card))
     devices = [
-        _rpc_name(card, cards) if is_remote(card) else numbering.to_model(card)
+        _rpc_name(card, cards) if is_rpc(card) else numbering.to_model(card)
         for card in cards
         if not is_cpu(card)
     ]
+    if line.ini_values(flags.RPC):
+        raise ValueError(
+            "`rpc` in llama.cpp's config.ini would add to the group's cards; remove it"
+        )
     if outside := {e.lower() for e in line.all_items(flags.RPC)} - set(endpoints):
         raise ValueError(f"--rpc names {min(outside)}, which is not in this group; add it there")
     if line.env.get(flags.RPC.variable or ""):
@@ -56,66 +102,57 @@ def claim_group(
     line.set(flags.DEVICE, ",".join(devices) or "none")
     if devices and split:
         line.set(flags.SPLIT_MODE, split)
-    return Claim(_distinct(endpoint(card) for card in cards), _confine(line, devices))
+    return Claim(_distinct(endpoint(card) for card in cards), _confine(line, devices, help))
 
 
 def claim_pasted(
-    line: CommandLine, numbering: Numbering, known_cards: Callable[[], Sequence[str]]
+    line: CommandLine, numbering: Numbering, known_cards: Sequence[str], help: Help | None
 ) -> Claim:
-    """Reads the cards from the command. `known_cards` tells which families its masks apply to."""
+    """Read the cards from the command. `known_cards` tells which families its masks apply to."""
     given = line.items(flags.DEVICE)
     side = [card for _, card in _side_cards(line)]
     claim = Claim(())
     if given:
         named = [canonical(card) for card in given if card.lower() != "none"]
         devices = [card for card in named if not is_cpu(card)]
-        if devices != named or (not devices and given != ["none"]):
+        if devices != named or (not devices and given != ["none"]) or line.ini:
             line.set(flags.DEVICE, ",".join(devices) or "none")
-        claim.env = _confine(line, devices)
-        used = _narrowed(line, devices) + [card for card in named if is_cpu(card)]
-    elif (visible := _left_by_masks(numbering, known_cards())) is not None:
+        claim.env = _confine(line, devices, help)
+        used = settings.cards_in_use(line, devices) + [card for card in named if is_cpu(card)]
+    elif (visible := _left_by_masks(numbering, known_cards)) is not None:
         used = visible
     else:
-        used = [UNKNOWN_CARDS]
-        claim.warning = "it names no card; add --device (`none` for the CPU), or `groups`"
+        used = [ALL_CARDS]
+        claim.warning = Problem(
+            "it names no card", "add --device (`none` for the CPU), or `groups`"
+        )
 
     cards = []
     for card in (*used, *side):
         if family_and_number(card)[0] != "RPC":
             if (ours := numbering.to_proxy(card)) is None:
                 claim.warning = numbering.warning(card)
-            cards += ours or [UNKNOWN_CARDS]
+            cards += ours or [ALL_CARDS]
     # llama-server connects to each RPC server as it reads the flag, used or not.
     claim.cards = _distinct([*cards, *(e.lower() for e in line.all_items(flags.RPC))])
     return claim
 
 
-def forbid_silent_spill(line: CommandLine) -> None:
-    """Makes a model that does not fit fail, unless the user chose what goes to the CPU."""
-    chosen = line.has(
-        flags.GPU_LAYERS,
-        flags.OVERRIDE_TENSOR,
-        flags.CPU_MOE,
-        flags.N_CPU_MOE,
-        flags.FIT_TARGET,
-        flags.FIT_CONTEXT,
-    )
-    if not (chosen or flags.is_on(line.get(flags.FIT) or "") or runs_on_cpu(line)):
-        line.set(flags.GPU_LAYERS, "all")
-
-
-def runs_on_cpu(line: CommandLine) -> bool:
-    return (line.get(flags.DEVICE) or "").lower() == "none"
+def forbid_silent_spill(line: CommandLine, help: Help | None) -> None:
+    """Make a model that does not fit fail to load, unless the user chose what goes to the CPU."""
+    if not (settings.chooses_offload(line) or settings.runs_on_cpu(line)):
+        takes_all = help is None or help.says(flags.GPU_LAYERS, "'all'")
+        line.set(flags.GPU_LAYERS, "all" if takes_all else "999")
 
 
 def _rpc_name(card: str, cards: Sequence[str]) -> str:
-    """llama-server numbers every device of each server, in the order of --rpc."""
+    """Return RPC0, RPC1...: llama-server numbers the devices of all servers in --rpc's order."""
 
-    def index(remote: str) -> int:
-        return int(remote.partition("/")[2] or 0)
+    def index(rpc_card: str) -> int:
+        return int(rpc_card.partition("/")[2] or 0)
 
     earlier = 0
-    for server in _distinct(map(endpoint, filter(is_remote, cards))):
+    for server in _distinct(map(endpoint, filter(is_rpc, cards))):
         if server == endpoint(card):
             break
         earlier += 1 + max(index(other) for other in cards if endpoint(other) == server)
@@ -123,7 +160,7 @@ def _rpc_name(card: str, cards: Sequence[str]) -> str:
 
 
 def _left_by_masks(numbering: Numbering, known: Sequence[str]) -> list[str] | None:
-    """What a command without --device sees, in its own names; None if no mask narrows that."""
+    """Return what a command without --device sees, in its own names; None if it has no mask."""
     families = _distinct(family_and_number(card)[0] for card in known if not is_cpu(card))
     masked = numbering.masked_families
     if not families:
@@ -134,66 +171,60 @@ def _left_by_masks(numbering: Numbering, known: Sequence[str]) -> list[str] | No
     return [card for family in families for card in numbering.visible(family)]
 
 
-def _narrowed(line: CommandLine, devices: list[str]) -> list[str]:
-    """Without a split, only the main card of the list is used."""
-    main = line.number(flags.MAIN_GPU) or 0
-    if not devices or main < 0 or line.get(flags.SPLIT_MODE) != "none":
-        return devices
-    if main >= len(devices):
-        raise ValueError(f"--main-gpu counts within {','.join(devices)}, from 0; remove it")
-    return [devices[main]]
-
-
 def _side_cards(line: CommandLine) -> list[tuple[str, str]]:
-    """The cards named outside --device, each with the part of the command that names it."""
+    """Return the cards named outside --device, each with the part of the command that names it."""
     named = [("the draft", card) for card in line.items(flags.DRAFT_DEVICE)]
-    if _may_project(line):
+    if settings.may_load_projector(line):
         named += [("the projector", card) for card in line.items(flags.PROJECTOR_DEVICE)]
-        named.append(("the projector", line.env.get(PROJECTOR_VARIABLE, "")))
     for flag in (flags.OVERRIDE_TENSOR, flags.DRAFT_OVERRIDE_TENSOR):
         rules = line.all_items(flag)
         named += [(flag.spellings[0], rule.rpartition("=")[2]) for rule in rules if "=" in rule]
     return [(part, canonical(card)) for part, card in named if _is_card(card)]
 
 
-def _confine(line: CommandLine, devices: list[str]) -> dict[str, str]:
-    """Left alone, llama.cpp spreads a draft over every card and puts a projector on the first."""
+def _confine(line: CommandLine, devices: list[str], help: Help | None) -> dict[str, str]:
+    """Keep the draft and the projector on the model's devices. Return the variables to add.
+
+    Left alone, build 9222 spreads a draft over every card and puts a projector on the first.
+    """
+    # Build 9222 does not read config.ini either, so what the claim rests on is written out.
+    for flag in (flags.SPLIT_MODE, flags.MAIN_GPU, flags.DRAFT_DEVICE):
+        if line.ini_values(flag):
+            line.set(flag, line.values(flag)[-1])
     if not devices and line.get(flags.SPLIT_MODE) in ("none", "tensor"):
         line.set(flags.SPLIT_MODE, "layer")  # the other modes fail to load without a card
-    used = _narrowed(line, devices)
+    used = settings.cards_in_use(line, devices)
     if own := line.items(flags.DRAFT_DEVICE):
         if any(map(is_cpu, own)):
             line.set(flags.DRAFT_DEVICE, ",".join(c for c in own if not is_cpu(c)) or "none")
-    elif _may_draft(line):
+    elif settings.may_load_draft(line):
         line.set(flags.DRAFT_DEVICE, ",".join(devices) or "none")
+    return _confine_projector(line, used, help) if settings.may_load_projector(line) else {}
 
-    if not _may_project(line):
+
+def _confine_projector(line: CommandLine, used: list[str], help: Help | None) -> dict[str, str]:
+    """Put the projector on the card that the command chose, or else on the model's first."""
+    card = line.get(flags.PROJECTOR_DEVICE) or ""
+    if line.is_written(flags.PROJECTOR_DEVICE) and _is_card(card) and not is_cpu(card):
         return {}
-    chosen = line.get(flags.PROJECTOR_DEVICE) or line.env.get(PROJECTOR_VARIABLE, "")
-    on_cpu = is_cpu(chosen) or chosen.lower() in ("cpu", "none")
-    if _is_card(chosen) and not on_cpu:
-        return {}
-    if devices and not on_cpu:
-        # An unknown name in the variable would also mean the first card.
-        return {PROJECTOR_VARIABLE: used[0]}
+    if not _is_card(card) and card.lower() not in ("cpu", "none"):
+        card = used[0] if used else "none"
+    if _is_card(card) and not is_cpu(card):
+        # The variable works on every build, with one exception: a build that has --mmproj-device
+        # checks it before --rpc has added any card.
+        if family_and_number(card)[0] != "RPC" or (help and not help.knows(flags.PROJECTOR_DEVICE)):
+            return {flags.PROJECTOR_VARIABLE: card}
+        if help:
+            line.set(flags.PROJECTOR_DEVICE, card)
+            return _without_projector_variable(line)
     line.remove(flags.PROJECTOR_OFFLOAD, flags.PROJECTOR_DEVICE)
     line.set(flags.NO_PROJECTOR_OFFLOAD)
-    return {}
+    return _without_projector_variable(line)
 
 
-def _may_draft(line: CommandLine) -> bool:
-    downloads = line.has(flags.HF_REPO) and "draft" in (line.get(flags.SPEC_TYPE) or "")
-    return (
-        downloads
-        or line.has(flags.DRAFT_MODEL, flags.DRAFT_HF_REPO)
-        or any(re.fullmatch(r"--fim-.*-spec", word) for word in line.args)
-    )
-
-
-def _may_project(line: CommandLine) -> bool:
-    return line.has(flags.PROJECTOR, flags.PROJECTOR_URL, flags.HF_REPO) or any(
-        re.fullmatch(r"--vision-.*-default", word) for word in line.args
-    )
+def _without_projector_variable(line: CommandLine) -> dict[str, str]:
+    """Replace an inherited value, since today's llama.cpp stops at a name that it does not know."""
+    return {flags.PROJECTOR_VARIABLE: "none"} if flags.PROJECTOR_VARIABLE in line.env else {}
 
 
 def _is_card(name: str) -> bool:

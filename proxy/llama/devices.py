@@ -3,6 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from proxy.llama.flags import Problem
+
+# Stands for every local card, where the proxy cannot tell which ones a command uses.
+ALL_CARDS = "all"
+# Makes this many virtual cards out of the real ones, in CUDA and ROCm builds.
+VIRTUAL_CARDS_VARIABLE = "GGML_CUDA_DEVICES"
+
 # For each family of cards, the masks that apply one after the other. Within one step, the first
 # variable that is set counts.
 _MASKS = {
@@ -14,12 +21,12 @@ _MASKS = {
 }
 # These also renumber cards, but only the driver knows how.
 _REORDERING = {
-    "CUDA_DEVICE_ORDER": "CUDA",
-    "GPU_DEVICE_ORDINAL": "ROCm",
-    "MESA_VK_DEVICE_SELECT": "Vulkan",
-    "DRI_PRIME": "Vulkan",
-    "ONEAPI_DEVICE_SELECTOR": "SYCL",
-    "ZE_AFFINITY_MASK": "SYCL",
+    "CUDA_DEVICE_ORDER": ("CUDA",),
+    VIRTUAL_CARDS_VARIABLE: ("CUDA", "ROCm"),
+    "MESA_VK_DEVICE_SELECT": ("Vulkan",),
+    "DRI_PRIME": ("Vulkan",),
+    "ONEAPI_DEVICE_SELECTOR": ("SYCL",),
+    "ZE_AFFINITY_MASK": ("SYCL",),
 }
 MASK_VARIABLES = (
     *dict.fromkeys(name for steps in _MASKS.values() for step in steps for name in step),
@@ -30,12 +37,13 @@ _MOST_CARDS = 64
 
 
 def canonical(card: str) -> str:
-    """llama.cpp ignores case in card names; claims must too."""
+    """Return a card's name in its usual case. llama.cpp ignores case, so claims must too."""
     family, number = family_and_number(card)
     return card.lower() if number is None else f"{family}{number}"
 
 
 def family_and_number(card: str) -> tuple[str, int | None]:
+    """Split ROCm2 into ("ROCm", 2). A name of another form has no number."""
     match = re.fullmatch(r"([A-Za-z]+)([0-9]+)", card)
     if not match:
         return card, None
@@ -46,17 +54,21 @@ def is_cpu(card: str) -> bool:
     return family_and_number(card)[0] == "CPU"
 
 
-def is_remote(card: str) -> bool:
+def is_rpc(card: str) -> bool:
+    """Return whether a card is an RPC server's, written host:port or host:port/N."""
     return ":" in card
 
 
+is_remote = is_rpc  # TRANSITION
+
+
 def endpoint(card: str) -> str:
-    """The RPC server of a remote card, which is written host:port or host:port/N."""
+    """Return the host:port of an RPC card. A local card's name is returned as it is."""
     return card.partition("/")[0]
 
 
 def visible_ids(family: str, env: Mapping[str, str]) -> list[str] | None:
-    """The driver's own indices (or UUIDs) of the cards that `env` shows; None if it has no mask."""
+    """Return the driver's indices or UUIDs of the cards that `env` shows; None without a mask."""
     ids: list[str] | None = None
     for step in _MASKS.get(family, ()):
         masks = [env[name] for name in step if name in env]
@@ -82,7 +94,8 @@ class Numbering:
         self._views = {}
         self._reordered_by = {
             family: name
-            for name, family in _REORDERING.items()
+            for name, families in _REORDERING.items()
+            for family in families
             if model_env.get(name) != proxy_env.get(name)
         }
         for family in _MASKS:
@@ -96,11 +109,11 @@ class Numbering:
         return list(self._views)
 
     def visible(self, family: str) -> list[str]:
-        """The model's own names for the cards that its mask leaves."""
+        """Return the model's own names for the cards that its mask leaves."""
         return [f"{family}{n}" for n in range(len(self._views[family][1]))]
 
     def to_proxy(self, card: str) -> list[str] | None:
-        """The cards that the model's name may mean; None if there is no telling (a UUID)."""
+        """Return the cards that the model's name may mean; None if that cannot be known."""
         family, number = family_and_number(card)
         if family in self._reordered_by:
             return None
@@ -114,16 +127,19 @@ class Numbering:
             raise ValueError(f"its {card} is hidden from the proxy by the proxy's own mask")
         return same or None
 
-    def warning(self, card: str) -> str:
-        """Why `to_proxy` cannot tell, and the fix."""
+    def warning(self, card: str) -> Problem:
+        """Return why `to_proxy` cannot tell which card this is."""
         if name := self._reordered_by.get(family_and_number(card)[0]):
-            return f"its {name} renumbers the cards; set that for the proxy instead"
-        return "a mask by UUID does not tell which card it is; use --device in place of the mask"
+            return Problem(f"its {name} renumbers the cards", "set that for the proxy instead")
+        return Problem(
+            "a mask by UUID does not tell which card it is", "use --device in place of the mask"
+        )
 
     def to_model(self, card: str) -> str:
+        """Return the model's name for one of the proxy's cards. Raises ValueError."""
         family, number = family_and_number(card)
         if family in self._reordered_by:
-            raise ValueError(self.warning(card))
+            raise ValueError(str(self.warning(card)))
         if family not in self._views or number is None:
             return card
         ours, theirs = self._views[family]

@@ -225,7 +225,7 @@ class ModelBuilder:
 
 def _replace_options(line: CommandLine, words: Sequence[str], help: Help | None) -> None:
     """Append arguments, in place of any that the command has for the same flags."""
-    replaced = set()
+    replaced: set[str] = set()
     for option in flags.split_options(words):
         entry = help.entries.get(option.flag) if help else None
         replaced.update(entry.flag.spellings + entry.flag.negations if entry else [option.flag])

@@ -70,7 +70,7 @@ class _ReportsFile(BaseModel):
 
 
 class LoadReports:
-    """Each model's last load, kept in loads.json. A damaged file is ignored: loads will refill it."""
+    """Each model's last load, kept in loads.json. A damaged file is ignored and refilled."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "loads.json"

@@ -60,13 +60,8 @@ _HOME = re.compile(
     """,
     _SYNTAX,
 )
-OPERATOR = re.compile(
-    r"""
-      \|\|? | &&? | ;                           # pipes and lists
-    | [12&]? >>? (?: &\d | [\w/.~-]* ) | <      # redirections: 2>&1, >>log.txt
-    """,
-    _SYNTAX,
-)
+# Pipes, lists and redirections: | || & && ; < > 2>&1 >>log.txt
+OPERATOR = re.compile(r"\|\|?|&&?|;|[12&]?>>?(?:&\d|[\w/.~-]*)|<")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 

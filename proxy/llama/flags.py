@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.config.shell import is_assignment
+from proxy.config.shell import is_assignment as is_assignment  # TRANSITION
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ DRAFT_HF_REPO = _flag("--spec-draft-hf --hf-repo-draft -hfd -hfrd", "SPEC_DRAFT_
 SPEC_TYPE = _flag("--spec-type", "SPEC_TYPE")
 PROJECTOR = _flag("--mmproj -mm", "MMPROJ")
 PROJECTOR_URL = _flag("--mmproj-url -mmu", "MMPROJ_URL")
+NO_PROJECTOR = _switch("--no-mmproj --no-mmproj-auto", "NO_MMPROJ_AUTO")
 LORA = _flag("--lora")
 TEMPLATE_FILE = _flag("--chat-template-file", "CHAT_TEMPLATE_FILE")
 LOAD_MODE = _flag("--load-mode -lm", "LOAD_MODE")
@@ -104,6 +105,8 @@ OVERRIDE_KV = _flag("--override-kv")
 ROPE_SCALES = (_flag("--rope-scale", "ROPE_SCALE"), _flag("--rope-freq-scale", "ROPE_FREQ_SCALE"))
 MICROBATCH = _flag("--ubatch-size -ub", "UBATCH")
 FLASH_ATTENTION = _flag("--flash-attn -fa", "FLASH_ATTN")
+KEY_TYPE = _flag("--cache-type-k -ctk", "CACHE_TYPE_K")
+VALUE_TYPE = _flag("--cache-type-v -ctv", "CACHE_TYPE_V")
 FULL_WINDOW = _switch("--swa-full", "SWA_FULL")
 CACHE_RAM = _flag("--cache-ram -cram", "CACHE_RAM")
 CHECKPOINTS = _flag("--ctx-checkpoints --swa-checkpoints -ctxcp", "CTX_CHECKPOINTS")

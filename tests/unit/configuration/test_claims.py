@@ -93,7 +93,7 @@ def test_the_reference_commands_work_as_pasted(machine, style, command, cards, a
         ("HIP_VISIBLE_DEVICES= llama-server", ALL),
         ("GGML_VK_VISIBLE_DEVICES=1 llama-server", ALL),
         ("ROCR_VISIBLE_DEVICES=GPU-1f llama-server -dev ROCm0", ALL),
-        ("GPU_DEVICE_ORDINAL=1 llama-server -dev ROCm0", ALL),
+        ("GGML_CUDA_DEVICES=8 llama-server -dev ROCm5", ALL),
         ("nice env HIP_VISIBLE_DEVICES=2 llama-server -dev ROCm0", "ROCm2"),
         ("numactl -m 0 llama-server -dev ROCm1", "ROCm1"),
     ],
@@ -157,7 +157,7 @@ def test_a_wrapper_script_is_not_run_to_find_cards(machine):
 def test_a_binary_is_asked_once(machine):
     machine.install()
     claims(machine, *["llama-server"] * 5)
-    assert (machine.folder / "llama-server.ran").read_text() == "\n"
+    assert (machine.folder / "llama-server.ran").read_text() == "\n" * 2  # flags, and cards
 
 
 @pytest.mark.parametrize(

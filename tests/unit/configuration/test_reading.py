@@ -135,7 +135,7 @@ pools: {p: "c, high", q: [3.10]}
 def test_shorthands(machine):
     catalog = machine.load(SHORTHANDS)
     config, (first, second, third) = catalog.config, catalog.models.values()
-    assert (config.api_keys, config.kv_cache.min_tokens) == (["one", "two"], 16)
+    assert ([k.key for k in config.api_keys], config.kv_cache.min_tokens) == (["one", "two"], 16)
     assert config.allowed_origins == ["https://chat.example.org", "app://obsidian.md"]
     assert (first.name, first.settings.ttl, first.settings.name) == ("3.10", 5400, "2024")
     assert first.deployments[0].argv[:4] == ("llama-server", "-c", "4096", "--device")
@@ -211,7 +211,8 @@ def test_variables_override_the_file_and_do_not_reach_a_backend(machine):
     machine.setenv("DEALER_TIMEOUTS__QUEUE", "1m")
     catalog = machine.load(MODEL + "api_keys: [old]\ntimeouts: {turn: 7}")
     config = catalog.config
-    assert (config.api_keys, config.timeouts.queue, config.timeouts.turn) == (["k1", "k2"], 60, 7)
+    assert [entry.key for entry in config.api_keys] == ["k1", "k2"]
+    assert (config.timeouts.queue, config.timeouts.turn) == (60, 7)
     assert "DEALER_API_KEYS" not in catalog.models["a"].deployments[0].environment()
     machine.setenv("DEALER_TIMEOUTS__QUEUE", "long")
     assert machine.refusal(MODEL).startswith("DEALER_TIMEOUTS__QUEUE: 'long' is not")

@@ -1,12 +1,27 @@
-"""Decides who gets the cards. Events and the time go in, commands come out; nothing here waits.
+"""Decides who gets the cards and the slots: events and the time go in, commands come out.
 
-A *ticket* is a request that waits for a model. Once granted, it is a *lease* on an *instance*:
-one launch of a model on one *placement* (a group of cards). An instance owns its cards from
-Launch until Stopped.
+Nothing here waits, reads a clock or starts a process. Other packages import only `core`, `events`,
+`commands`, `specs` and `view`.
 
-After every event, one assignment pass goes through the waiting models, longest wait first. A model
-with no usable instance makes a *plan*: a placement, whose present owners are its *victims*. It
-*reserves* those cards against later models. A victim goes on serving until its *turn* is over, or
-until it has been idle for longer than its *hold* for a follow-up. When that is true of all victims
-they *drain*: they get no new requests, and each is evicted when its last reply ends.
+A *backend* is one running server of a model on one *placement* (a group of cards). It owns those
+cards from Launch until Stopped. A model's further backends are *replicas*. A *ticket* is a request
+in a model's queue. Once granted it is a *lease* on a backend, and takes one of the backend's
+*slots* if it generates text.
+
+After an event, the *assignment pass* goes through the waiting models, by priority and then by age.
+A model with no usable backend makes a *plan*: a placement, whose present backends are its
+*victims*. The plan *reserves* those cards against later models. A victim goes on serving until its
+*time slice* is over, or until it is idle and has *lingered* long enough for a follow-up request.
+When that is true of all victims they *drain*: they get no new requests, and each is evicted when
+its last reply ends.
+
+A *hold* keeps cards free for a sweep or another program. It drains their backends at once.
+
+    core        applies each event to the state
+    assignment  the pass: plans, holds, evictions and launches
+    placement   where a model can go, and what that would evict
+    timeslice   when a victim gives way
+    slots       which backend serves which ticket
+    queue       the order of one model's tickets, their deadline and where their time went
+    explain     builds the view, with the reason for each wait
 """

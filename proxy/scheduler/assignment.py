@@ -1,264 +1,336 @@
-"""The pass that follows every event: grant what can be granted, and make room for the rest."""
+"""The pass that follows an event: make room for the waiting models, then grant what can be."""
 
 import math
-from dataclasses import dataclass
 
-from proxy.records import Reason
-from proxy.scheduler.commands import Command, Evict, Grant, Inspect, Launch, Refusal, Refuse, Wake
-from proxy.scheduler.placement import Option, option_cost, options, pinned_among
-from proxy.scheduler.state import (
-    Failure,
-    Instance,
-    ModelSpec,
-    Phase,
-    Placement,
-    Plan,
-    State,
-    Ticket,
-)
-from proxy.scheduler.timeslice import load_seconds, turn_end, yields_at
+from proxy.records import Priority, Reason
+from proxy.scheduler import explain, slots
+from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Refuse, Waited, Wake
+from proxy.scheduler.placement import Option, Planner, pinned_among
+from proxy.scheduler.specs import ModelSpec, Placement
+from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, failure_key, uses_cards
+from proxy.scheduler.timeslice import time_slice_end, yields_at
+from proxy.scheduler.view import Phase
 
-CONVERSATIONS_PER_COPY = 256
+BACKOFF_FACTOR = 4  # the pauses after failed loads are 1 s, 4 s, 16 s and so on
 MAX_BACKOFF_SECONDS = 300
-MAX_HARMLESS_BACKOFF_SECONDS = 8  # where another try evicts nobody
+MAX_BACKOFF_ON_FREE_CARDS_SECONDS = 8  # where another try evicts nobody, it does little harm
 
-
-@dataclass(frozen=True)
-class _Reservation:
-    model: str
-    placement: Placement
-    needed_by: float  # until then, a later model may use the cards
+# A pass takes time in proportion to the waiting models. With more than a few of them, events
+# that come close together share one pass, so that passes take a bounded share of the CPU.
+FEW_WAITING_MODELS = 8
+PASS_INTERVAL_PER_MODEL = 0.001
+# Only the first plans for a card inspect, prefetch and evict. The rest wait their turn.
+MAX_ACTIVE_PLANS_PER_CARD = 4
 
 
 class Assignment:
-    def __init__(self, state: State, now: float) -> None:
-        self.commands: list[Command] = []
+    """What follows from one event. It changes the state, and adds to the state's commands."""
+
+    def __init__(self, state: State) -> None:
         self._state = state
-        self._now = now
-        self._draining: list[Instance] = []
-        self._reservations: list[_Reservation] = []
+        self._planner = Planner(state)
         self._wake_at = math.inf
 
-    def run(self) -> list[Command]:
+    def run(self, model: str | None) -> None:
+        """Act on an event. `model` is the one that it was about, which is served in any case."""
         state = self._state
-        if state.waiting:
-            self._refuse_overdue()
-            for model in sorted(state.queues, key=lambda m: self._oldest(m).id):
-                self.serve(state.models[model])
-        for instance in state.instances.values():
-            if instance.retiring or instance.spec.ttl:
-                self._stop_if_done(instance)
-        if state.waiting:
-            self._wake(next(iter(state.waiting.values())).arrived + state.policy.queue_seconds)
+        if len(state.queues) <= FEW_WAITING_MODELS or state.next_pass <= state.now:
+            self._run_pass()
+            state.next_pass = state.now + PASS_INTERVAL_PER_MODEL * len(state.queues)
+        else:
+            self._wake(state.next_pass)
+            if model is not None and model in state.queues:
+                self._serve_without_pass(state.models[model])
+        self._stop_retired()
+        self._stop_expired()
+        self._wake(min(state.next_expiry, max(state.next_preload, state.next_pass)))
         if self._wake_at < state.wake_at:
             state.wake_at = self._wake_at
-            self.commands.append(Wake(self._wake_at))
-        return self.commands
+            state.commands.append(Wake(self._wake_at))
 
-    def serve(self, spec: ModelSpec, may_replicate: bool = True) -> None:
-        copies = self._state.copies(spec.name)
-        usable = [c for c in copies if not c.is_leaving and c not in self._draining]
-        if usable:
-            self._state.plans.pop(spec.name, None)
-            self._deal(spec, usable, may_replicate)
-        elif len(copies) < spec.replicas:  # or else its old copy has to save its caches first
+    def _run_pass(self) -> None:
+        state = self._state
+        self._refuse_overdue()
+        for backend in state.on_cards.values():
+            backend.draining_for = None
+        for hold in list(state.holds.values()):
+            self._advance_hold(hold)
+        order = sorted(state.queues, key=self._rank)
+        for model in order:
+            if state.usable_backends(model):
+                state.end_plan(model)
+            else:
+                self._make_room(state.models[model])
+        # Tickets are granted only now that it is known which backends drain.
+        for model in order:
+            state.update_wait_phase(model)
+            self._deal(state.models[model])
+            if model in state.queues:
+                self._wake(state.queues[model].deadline(state.policy))
+        if state.next_preload <= state.now:
+            self._preload()
+
+    def _serve_without_pass(self, spec: ModelSpec) -> None:
+        """Do for one model what cannot affect any other."""
+        state = self._state
+        if not uses_cards(spec) and not state.backends_of(spec.name):
             self._make_room(spec)
+        slots.deal(state, spec.name, state.usable_backends(spec.name))
 
-    def grant(self, ticket: Ticket, instance: Instance) -> None:
-        self._state.dequeue(ticket)
-        self._state.leases[ticket.id] = ticket, instance
-        instance.leases += 1
-        if ticket.conversation is not None:
-            instance.conversations.pop(ticket.conversation, None)
-            instance.conversations[ticket.conversation] = None
-            if len(instance.conversations) > CONVERSATIONS_PER_COPY:
-                del instance.conversations[next(iter(instance.conversations))]
-        self.commands.append(Grant(ticket.id, instance.launch))
+    def _rank(self, model: str) -> tuple[bool, float, bool, int]:
+        """Return the model's place in the queue for cards. The least goes first."""
+        state = self._state
+        plan = state.plans.get(model)
+        # A swap that is under way is not overtaken, or its evictions would have been for nothing.
+        is_under_way = plan is not None and plan.draining and plan.behind is None
+        is_last = state.models[model].opportunistic or state.queues[model].phase != "cards"
+        return is_last, *state.queues[model].rank(state.policy, as_high=is_under_way)
 
-    def refuse(self, ticket: Ticket, refusal: Refusal, message: str) -> None:
-        self._state.dequeue(ticket)
-        self.commands.append(Refuse(ticket.id, refusal, message))
+    def _deal(self, spec: ModelSpec) -> None:
+        state = self._state
+        may_replicate = len(state.backends_of(spec.name)) < spec.replicas
+        start_replica = (lambda: self._start_replica(spec)) if may_replicate else None
+        slots.deal(state, spec.name, state.usable_backends(spec.name), start_replica)
 
-    def evict(self, instance: Instance, reason: Reason, detail: str = "") -> None:
-        instance.phase, instance.since = Phase.STOPPING, self._now
-        self.commands.append(Evict(instance.launch, reason, detail))
-
-    def tickets(self, model: str) -> list[Ticket]:
-        return list(self._state.queues.get(model, {}).values())
-
-    def _deal(self, spec: ModelSpec, copies: list[Instance], may_replicate: bool) -> None:
-        """Gives each ticket its conversation's copy, or else the least busy, loaded or not."""
-        if spec.replicas == 1 and copies[0].phase is Phase.LOADING:
-            return
-        load = {copy: copy.leases for copy in copies}
-        for ticket in self.tickets(spec.name):
-            copy = next((c for c in load if ticket.conversation in c.conversations), None)
-            if copy is None:
-                copy = min(load, key=lambda c: (load[c], c.phase is Phase.LOADING))
-                if may_replicate and load[copy] and ticket.reason is Reason.REQUEST:
-                    copy = self._replicate(spec) or copy
-            load[copy] = load.get(copy, 0) + (ticket.reason is Reason.REQUEST)
-            if copy.phase is Phase.READY:
-                self.grant(ticket, copy)
-
-    def _replicate(self, spec: ModelSpec) -> Instance | None:
-        if spec.replicas == 1 or len(self._state.copies(spec.name)) >= spec.replicas:
-            return None
-        for option in options(self._state, spec, self._now):
-            failure = self._state.history(spec.name).failures.get(option.placement.group)
-            rested = not failure or self._now > failure.at + MAX_BACKOFF_SECONDS
-            if rested and not option.victims and not self._reserved(option.placement):
-                return self._launch(spec, option.placement, Reason.REPLICA)
+    def _start_replica(self, spec: ModelSpec) -> Backend | None:
+        state = self._state
+        if len(state.backends_of(spec.name)) < spec.replicas:
+            for option in self._planner.free_options(spec):
+                failure = self._failure(spec, option)
+                if not failure or state.now > failure.at + MAX_BACKOFF_SECONDS:
+                    return self._launch(spec, option.placement, Reason.REPLICA)
         return None
 
     def _make_room(self, spec: ModelSpec) -> None:
+        """Move a model that has no usable backend one step towards a launch."""
+        state, name, planner = self._state, spec.name, self._planner
+        # Its old backend has to stop first, which also saves the conversations for the new one.
+        must_stop_first = len(state.backends_of(name)) >= spec.replicas
+        if spec.opportunistic:
+            self._take_free_cards(spec, [] if must_stop_first else planner.free_options(spec))
+            return
+        if must_stop_first:
+            if state.holds:
+                self._refuse_if_impossible(spec)
+            return
         option = self._choose(spec)
         if option is None:
+            state.end_plan(name)
             return
-        state, name, placement = self._state, spec.name, option.placement
-        plan = state.plans.get(name)
-        if plan is None or plan.placement != placement:
-            plan = state.plans[name] = Plan(placement)
+        plan, cards = state.plans.get(name), option.placement.cards
+        if plan is None or plan.placement != option.placement:
+            state.end_plan(name)
+            plan = state.plans[name] = Plan(option.placement)
+        if option.holds:
+            plan.draining = False
+            return
 
-        limit = min((r.needed_by for r in self._reserved(placement)), default=math.inf)
-        fits_in_between = not spec.pinned and self._now + load_seconds(state, name) < limit
-        if limit < math.inf and not fits_in_between:
-            self._reservations.append(_Reservation(name, placement, limit))
+        ahead = planner.reserved(cards)
+        fits_in_between = not spec.pinned and state.now + state.load_seconds(name) < ahead.needed_by
+        is_crowded = bool(option.victims) and ahead.plans >= MAX_ACTIVE_PLANS_PER_CARD
+        plan.behind = ahead.first
+        plan.is_blocked = ahead.plans > 0 and (is_crowded or not fits_in_between)
+        if plan.is_blocked:
+            planner.reserve(name, cards, ahead.needed_by)
         elif not option.victims:
-            del state.plans[name]
-            self._launch(spec, placement, self._oldest(name).reason).turn_limit = limit
-            self.serve(spec)  # there may be work for further copies
+            backend = self._launch(spec, option.placement, state.queues[name].oldest().reason)
+            backend.time_slice_limit = ahead.needed_by
         else:
-            self._press(name, plan, option.victims)
-            ends = (turn_end(state, victim, name) for victim in option.victims)
-            needed_by = self._now if plan.draining else min(limit, max(ends))
-            self._reservations.append(_Reservation(name, placement, needed_by))
+            self._advance_plan(name, plan, option.victims)
+            if plan.draining:
+                planner.reserve(name, cards, state.now)
+            elif state.queues[name].priority(state.policy, state.now) is not Priority.LOW:
+                end = max(time_slice_end(state, victim, name) for victim in option.victims)
+                planner.reserve(name, cards, min(ahead.needed_by, end))
 
-    def _press(self, model: str, plan: Plan, victims: list[Instance]) -> None:
-        """Moves a plan on: inspection, the end of the victims' turns, draining, eviction."""
+    def _take_free_cards(self, spec: ModelSpec, free: list[Option]) -> None:
+        state = self._state
+        if not free:
+            state.refuse_all(spec.name, Refusal.NO_FREE_CARDS, f"{spec.name} has no free cards")
+        elif usable := self._past_backoff(spec, free):
+            self._launch(spec, usable[0].placement, Reason.REQUEST)
+
+    def _advance_plan(self, model: str, plan: Plan, victims: list[Backend]) -> None:
+        """Take a plan through inspection, the end of the victims' time slices, and draining."""
+        state = self._state
         if not plan.inspection_asked:
             plan.inspection_asked = True
-            self.commands.append(Inspect(model, plan.placement.group))
+            state.commands.append(Inspect(model, plan.placement.group))
         if not plan.inspected:
             return
-        due = max(yields_at(self._state, victim, model) for victim in victims)
-        plan.draining = plan.draining or due <= self._now
         if not plan.draining:
-            self._wake(due)
-            return
-        self._draining += victims
+            due = max(yields_at(state, victim, model) for victim in victims)
+            if due > state.now:
+                self._wake(due)
+                return
+            plan.draining = True
         for victim in victims:
-            if victim.phase is Phase.READY and not victim.leases:
-                self.evict(victim, victim.retiring or Reason.CONFLICT, f"for {model}")
-            elif victim.phase is Phase.LOADING and victim.spec.name not in self._state.queues:
-                self.evict(victim, Reason.ABANDONED, f"for {model}")
+            self._drain(victim, model)
+
+    def _advance_hold(self, hold: Hold) -> None:
+        """Drain the hold's cards, and grant it once they are free."""
+        state = self._state
+        if hold.granted:
+            return
+        backends = state.backends_on(hold.cards)
+        if hold.refusal is None and self._refuse_sweep(hold, backends):
+            return
+        for backend in backends:
+            self._drain(backend, hold.name, abort_load=hold.refusal is not None)
+        if not backends and not explain.holds_ahead_of(state, hold):
+            hold.granted = True
+            state.commands.append(GrantHold(hold.ticket))
+
+    def _refuse_sweep(self, hold: Hold, backends: list[Backend]) -> bool:
+        """Refuse a sweep's hold that cannot get its cards, and return whether it was refused."""
+        state = self._state
+        deadline = hold.arrived + state.policy.queue_timeout
+        if texts := [other.refusal for other in state.holds_on(hold.cards) if other.refusal]:
+            refusal, message = Refusal.HELD, texts[0]
+        elif pinned := pinned_among(state, backends):
+            refusal, message = Refusal.PINNED, f"pinned {explain.who_has_what(pinned)}"
+        elif deadline <= state.now:
+            refusal, message = Refusal.DEADLINE, explain.hold_overdue(state, hold)
+        else:
+            self._wake(deadline)
+            return False
+        refuse_hold(state, hold, refusal, message)
+        return True
+
+    def _drain(self, victim: Backend, successor: str, abort_load: bool = False) -> None:
+        """Give the victim no new requests, and evict it once those that it has are over."""
+        state, gives_way_at_once = self._state, victim.spec.opportunistic
+        if victim.phase is Phase.READY:
+            victim.draining_for = victim.draining_for or successor
+            if gives_way_at_once or not victim.leases:
+                state.evict(victim, victim.retiring or Reason.CONFLICT, f"for {successor}")
+        elif victim.phase is Phase.LOADING and (
+            gives_way_at_once or abort_load or victim.spec.name not in state.queues
+        ):
+            state.evict(victim, Reason.ABANDONED, f"for {successor}")
 
     def _choose(self, spec: ModelSpec) -> Option | None:
-        """The placement to aim for. Tickets for which there can be none are refused."""
-        state, name = self._state, spec.name
-        every = options(state, spec, self._now)
-        possible = [option for option in every if not pinned_among(state, option.victims)]
+        """Return the placement to aim for. Tickets for which there can be none are refused."""
+        planner = self._planner
+        options = planner.options(spec)
+        plan = self._state.plans.get(spec.name)
+        if plan and spec.spreads and (planned := planner.option(spec, plan.placement)):
+            options.append(planned)
+        possible = [option for option in options if option.is_possible]
         if not possible:
-            if not state.copies(name):
-                pins = pinned_among(state, {v: None for option in every for v in option.victims})
-                for ticket in self.tickets(name):
-                    self.refuse(
-                        ticket, Refusal.PINNED, f"{name} cannot load: pinned {_holding(pins)}"
-                    )
+            self._refuse_if_impossible(spec)
             return None
-
-        failures = state.history(name).failures
-        retry_at = [_retry_at(failures.get(o.placement.group), o) for o in possible]
-        soonest = min(retry_at)
-        while name in state.queues and (ticket := self._oldest(name)).arrived <= soonest:
-            failure = failures[possible[retry_at.index(soonest)].placement.group]
-            wait = math.ceil(soonest - self._now)
-            again = f"\nIt can be tried again in {wait} s." if wait > 0 else ""
-            self.refuse(ticket, Refusal.LOAD_FAILED, failure.message + again)
-        if name not in state.queues:
-            return None
-        arrived = self._oldest(name).arrived
-        possible = [option for option, at in zip(possible, retry_at, strict=True) if at < arrived]
+        possible = self._past_backoff(spec, possible)
+        possible = [option for option in possible if not option.holds] or possible
+        if len(possible) <= 1:
+            return possible[0] if possible else None
 
         # A plan only changes for cards that are free now. Otherwise it could wander for ever.
-        best = min(possible, key=self._cost)
-        plan = state.plans.get(name)
+        best = min(possible, key=planner.cost)
         planned = next((o for o in possible if plan and o.placement == plan.placement), None)
-        return planned if planned and (self._cost(best) or not self._cost(planned)) else best
+        return planned if planned and (planner.cost(best) or not planner.cost(planned)) else best
 
-    def _cost(self, option: Option) -> float:
-        state = self._state
-        # A model that waits for these cards would have its load and its turn first.
-        ahead = sum(3 * load_seconds(state, r.model) for r in self._reserved(option.placement))
-        return option_cost(state, option, self._now) + ahead
-
-    def _launch(self, spec: ModelSpec, placement: Placement, reason: Reason) -> Instance:
-        state = self._state
-        state.launches += 1
-        instance = Instance(state.launches, spec, placement, self._now, last_used=self._now)
-        state.instances[instance.launch] = instance
-        state.history(spec.name).last_placement = placement
-        self.commands.append(Launch(instance.launch, spec.name, placement.group, reason))
-        return instance
-
-    def _stop_if_done(self, instance: Instance) -> None:
-        if instance.leases or instance.phase is Phase.STOPPING:
+    def _refuse_if_impossible(self, spec: ModelSpec) -> None:
+        """Refuse the model's tickets if it could not load even once its own backends have gone."""
+        state, name = self._state, spec.name
+        options = self._planner.options(spec, replacing=True)
+        if any(option.is_possible for option in options):
             return
-        if instance.retiring:
-            # An unload lets the requests that were waiting for the load have their replies.
-            awaited = instance.phase is Phase.LOADING and instance.spec.name in self._state.queues
-            if not (awaited and instance.retiring is Reason.MANUAL):
-                self.evict(instance, instance.retiring)
-        elif instance.phase is Phase.READY:
-            expiry = instance.last_used + instance.spec.ttl
-            if expiry <= self._now:
-                self.evict(instance, Reason.TTL, f"idle for {instance.spec.ttl:g} s")
-            else:
-                self._wake(expiry)
+        if texts := [hold.refusal for option in options for hold in option.holds if hold.refusal]:
+            state.refuse_all(name, Refusal.HELD, texts[0])
+        elif state.backends_of(name):
+            return  # the pinned victim may be its own backend, which can still serve again
+        elif options:
+            pinned = explain.who_has_what(b for option in options for b in option.pinned)
+            state.refuse_all(name, Refusal.PINNED, f"{name} cannot load: pinned {pinned}")
+        else:
+            state.refuse_all(name, Refusal.TOO_LARGE, explain.too_large(state, spec))
+
+    def _past_backoff(self, spec: ModelSpec, options: list[Option]) -> list[Option]:
+        """Return the options that may be tried, and refuse the tickets that came too early."""
+        state, name = self._state, spec.name
+        if not state.histories[name].failures:
+            return options
+        retry_at = [_retry_at(self._failure(spec, option), option) for option in options]
+        soonest = min(retry_at)
+        failure = self._failure(spec, options[retry_at.index(soonest)])
+        while name in state.queues:
+            ticket = state.queues[name].oldest()
+            if failure is None or ticket.arrived > soonest:
+                return [o for o, at in zip(options, retry_at, strict=True) if at < ticket.arrived]
+            wait = math.ceil(soonest - state.now)
+            again = f"\nIt can be tried again in {wait} s." if wait > 0 else ""
+            state.refuse(ticket, Refusal.LOAD_FAILED, failure.message + again)
+        return []
+
+    def _preload(self) -> None:
+        """Launch the `preload: always` models whose cards are free, and that nobody else wants."""
+        state = self._state
+        state.next_preload = math.inf
+        for name in () if state.closing else sorted(state.always_loaded):
+            if state.backends_of(name) or state.histories[name].unloaded_by_hand:
+                continue
+            spec = state.models[name]
+            for option in self._planner.free_options(spec):
+                failure = self._failure(spec, option)
+                pause = min(_backoff(failure.count + 1), MAX_BACKOFF_SECONDS) if failure else 0
+                if not failure or failure.at + pause <= state.now:
+                    self._launch(spec, option.placement, Reason.PRELOAD)
+                    break
+                state.next_preload = min(state.next_preload, failure.at + pause)
+
+    def _failure(self, spec: ModelSpec, option: Option) -> Failure | None:
+        failures = self._state.histories[spec.name].failures
+        return failures.get(failure_key(spec, option.placement.group))
+
+    def _launch(self, spec: ModelSpec, placement: Placement, reason: Reason) -> Backend:
+        self._planner.note_launch()
+        return self._state.launch(spec, placement, reason)
 
     def _refuse_overdue(self) -> None:
         state = self._state
-        while state.waiting:
-            ticket = next(iter(state.waiting.values()))
-            if ticket.arrived + state.policy.queue_seconds > self._now:
-                return
-            holders = holders_of(state, ticket.model)
-            cause = _holding(holders) if holders else "earlier requests wait for its cards"
-            waited = f"{ticket.model} was not available within {state.policy.queue_seconds:g} s"
-            self.refuse(ticket, Refusal.DEADLINE, f"{waited}: {cause}")
+        for model, queue in list(state.queues.items()):
+            message = ""
+            while ticket := queue.overdue(state.policy, state.now):
+                message = message or explain.overdue(state, self._planner, model)
+                state.refuse(ticket, Refusal.DEADLINE, message)
 
-    def _reserved(self, placement: Placement) -> list[_Reservation]:
-        return [r for r in self._reservations if r.placement.overlaps(placement)]
+    def _stop_retired(self) -> None:
+        state = self._state
+        for backend in [b for b in state.retiring.values() if not b.leases]:
+            # An unload lets the requests that were waiting for the load have their replies.
+            awaited = backend.phase is Phase.LOADING and backend.spec.name in state.queues
+            if backend.retiring and not (awaited and backend.retiring is Reason.MANUAL):
+                state.evict(backend, backend.retiring)
 
-    def _oldest(self, model: str) -> Ticket:
-        return next(iter(self._state.queues[model].values()))
+    def _stop_expired(self) -> None:
+        state = self._state
+        if state.next_expiry <= state.now:
+            for backend in [
+                state.backends[n] for n, at in state.expiries.items() if at <= state.now
+            ]:
+                state.evict(backend, Reason.TTL, f"idle for {backend.spec.ttl:g} s")
+            state.next_expiry = min(state.expiries.values(), default=math.inf)
 
     def _wake(self, at: float) -> None:
         self._wake_at = min(self._wake_at, at)
 
 
-def holders_of(state: State, model: str) -> list[Instance]:
-    """The model's own copies, and the others on the cards that it is waiting for."""
-    plan = state.plans.get(model)
-    return [
-        instance
-        for instance in state.instances.values()
-        if instance.spec.name == model or (plan and instance.placement.overlaps(plan.placement))
-    ]
-
-
-def _holding(instances: list[Instance]) -> str:
-    return "; ".join(
-        f"{i.spec.name} holds {', '.join(i.placement.cards) or 'no card'}"
-        + ("" if i.phase is Phase.READY else f" (still {i.phase})")
-        for i in instances
-    )
+def refuse_hold(state: State, hold: Hold, refusal: Refusal, message: str) -> None:
+    del state.holds[hold.ticket]
+    waited = Waited(cards=state.now - hold.arrived)
+    state.commands.append(Refuse(hold.ticket, refusal, message, waited))
 
 
 def _retry_at(failure: Failure | None, option: Option) -> float:
-    """Requests that arrive up to this time get the failure instead of another try."""
+    """Return the time up to which arriving requests get the failure instead of another try."""
     if failure is None or (failure.loaded and (failure.count == 1 or not option.victims)):
         return -math.inf
-    backoff = 4.0 ** min(failure.count - 1, 10) if failure.count else 0
-    cap = MAX_BACKOFF_SECONDS if option.victims else MAX_HARMLESS_BACKOFF_SECONDS
-    return failure.at + min(backoff, cap)
+    most = MAX_BACKOFF_SECONDS if option.victims else MAX_BACKOFF_ON_FREE_CARDS_SECONDS
+    return failure.at + min(_backoff(failure.count), most)
+
+
+def _backoff(failures: int) -> float:
+    """Return the pause after so many failed launches in a row, before any limit on it."""
+    # The exponent is bounded only so that the number cannot overflow.
+    return float(BACKOFF_FACTOR ** min(failures - 1, 10)) if failures else 0

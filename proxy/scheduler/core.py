@@ -1,165 +1,390 @@
-"""Applies one event to the state, then runs the assignment pass."""
+"""The scheduler's interface: it applies one event to the state, then runs the assignment pass."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from proxy.records import Reason
-from proxy.scheduler import events, timeslice
-from proxy.scheduler.assignment import Assignment
+from proxy.scheduler import events, explain, slots, timeslice
+from proxy.scheduler.assignment import Assignment, refuse_hold
 from proxy.scheduler.commands import Command, Refusal
-from proxy.scheduler.placement import cheapest_option, option_cost
-from proxy.scheduler.state import Failure, Instance, Phase, State, Ticket
+from proxy.scheduler.placement import Planner
+from proxy.scheduler.queue import Ticket
+from proxy.scheduler.specs import ModelSpec, Placement
+from proxy.scheduler.state import Backend, Failure, History, Hold, State, failure_key
+from proxy.scheduler.view import BackendView, Forecast, ModelView, Phase, TicketView, View
+
+# A `preload: always` model returns this long after cards fall free, because they are often wanted
+# again at once: by a sweep's next run, or by the retry of a request whose backend has crashed.
+PRELOAD_DELAY_SECONDS = 2
 
 _SHUTTING_DOWN = "the proxy is shutting down"
 
 
 class Scheduler:
+    """A state machine. Only `handle` changes anything; time must not run backwards."""
+
     def __init__(self) -> None:
-        self.state = State()
+        self._state = State()
+        self.state = self._state  # OLD CORE
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
-        """Ticket numbers must rise, and time must not run backwards."""
-        state, step = self.state, Assignment(self.state, now)
-        match event:
-            case events.Requested():
-                self._requested(event, step, now)
-            case events.Released():
-                self._released(event.ticket, now)
-            case events.Configured():
-                self._configured(event, step)
-            case events.Inspected():
-                self._inspected(event, now)
-            case events.Ready(launch) if launch in state.instances:
-                self._ready(state.instances[launch], step, now)
-            case events.Failed(launch, message) if launch in state.instances:
-                self._failed(state.instances[launch], message, step, now)
-            case events.Stopped(launch) if instance := state.instances.pop(launch, None):
-                history = state.history(instance.spec.name)
-                history.stop_seconds = _blend(history.stop_seconds, now - instance.since)
-            case events.UnloadAsked(model):
-                for copy in state.copies(model):
-                    copy.retiring = copy.retiring or Reason.MANUAL
-            case events.Woke():
-                state.wake_at = math.inf
-            case events.Closing():
-                state.closing = True
-                for ticket in list(state.waiting.values()):
-                    step.refuse(ticket, Refusal.CLOSING, _SHUTTING_DOWN)
-                for instance in state.instances.values():
-                    instance.retiring = Reason.SHUTDOWN
-        return step.run()
+        state = self._at(now)
+        state.commands = []
+        model = self._apply(event)
+        Assignment(state).run(model)
+        return state.commands
+
+    def view(self, now: float) -> View:
+        return explain.view(self._at(now))
+
+    def model_view(self, name: str, now: float) -> ModelView:
+        """Describe one model. One that a reload has removed has only its remaining backends."""
+        return explain.model_view(self._at(now), Planner(self._state), name)
+
+    def backend_view(self, backend: int, now: float) -> BackendView | None:
+        """Describe one backend, or return None if it has stopped."""
+        found = self._state.backends.get(backend)
+        return explain.backend_view(found, now) if found else None
+
+    def ticket_view(self, ticket: int, now: float) -> TicketView | None:
+        """Describe one request's wait, or return None if it is not waiting."""
+        state = self._at(now)
+        if (waiting := state.waiting.get(ticket)) is None:
+            return None
+        queue = state.queues[waiting.model]
+        cause = explain.wait(state, Planner(state), waiting.model).cause
+        return TicketView(queue.phase, queue.waited(waiting, now), cause)
+
+    def forecast(self, name: str, now: float) -> Forecast:
+        return explain.forecast(self._at(now), name)
+
+    def likeliest_next(self, now: float) -> tuple[str, str] | None:
+        """Return the unloaded model whose weights are most worth prefetching, and its group."""
+        return explain.likeliest_next(self._at(now))
 
     def readiest(self, models: Sequence[str], now: float) -> str:
-        """Of several models that would do, the one that costs least to serve."""
-        state = self.state
+        """Return the one of several models that costs least to serve."""
+        state = self._at(now)
+        planner = Planner(state)
 
         def effort(model: str) -> tuple[int, float]:
-            phases = {copy.phase for copy in state.copies(model) if not copy.is_leaving}
-            if Phase.READY in phases and model not in state.queues:
-                return 0, 0
+            """Rank by: loaded, on its way, loadable, failed lately, refused."""
+            phases = {backend.phase for backend in state.usable_backends(model)}
+            if Phase.READY in phases:
+                return 0, len(state.queues.get(model, ()))
             if phases or model in state.queues:
                 return 1, 0
-            option = cheapest_option(state, state.models[model], now)
-            if option is None:
+            spec = state.models[model]
+            if (option := planner.cheapest(spec)) is None:
                 return 4, 0
-            failure = state.history(model).failures.get(option.placement.group)
-            return (3, failure.at) if failure else (2, option_cost(state, option, now))
+            failure = state.histories[model].failures.get(failure_key(spec, option.placement.group))
+            if failure:
+                return 3, failure.at
+            return 2, math.inf if option.holds else option.eviction_cost
 
         return min(models, key=effort)
 
-    def _requested(self, event: events.Requested, step: Assignment, now: float) -> None:
-        state = self.state
-        ticket = Ticket(event.ticket, event.model, now, event.reason, event.conversation)
+    def _at(self, now: float) -> State:
+        self._state.now = now
+        return self._state
+
+    def _apply(self, event: events.Event) -> str | None:
+        """Record the event, and return the model whose tickets it may allow to be granted."""
+        state = self._state
+        match event:
+            case events.Requested():
+                self._requested(event)
+                return event.model
+            case events.Released(ticket):
+                return self._released(ticket)
+            case events.Ready(backend) if backend in state.backends:
+                self._ready(state.backends[backend], event.slots)
+            case events.Failed(backend) if backend in state.backends:
+                self._failed(state.backends[backend], event)
+            case events.Stopped(backend) if backend in state.backends:
+                self._stopped(state.backends[backend])
+            case events.Inspected():
+                self._inspected(event)
+            case events.HoldRequested():
+                self._hold_requested(event)
+            case events.Configured():
+                self._configured(event)
+            case events.ModelChanged(spec) if spec.name in state.models:
+                self._set_model(spec)
+            case events.ForeignMemory(held):
+                state.foreign_bytes = held
+                self._schedule_preload()
+            case events.FailuresCleared(model) if model in state.models:
+                self._start_afresh(model)
+            case events.UnloadAsked(model):
+                self._unload_asked(model)
+            case events.Woke():
+                state.wake_at = math.inf
+            case events.Closing():
+                self._closing()
+        return None
+
+    def _requested(self, event: events.Requested) -> None:
+        state, name = self._state, event.model
+        ticket = Ticket(
+            event.ticket,
+            name,
+            state.now,
+            event.reason,
+            event.conversation,
+            event.priority,
+            event.needs_slot,
+            event.tentative,
+        )
         state.enqueue(ticket)
         if state.closing:
-            step.refuse(ticket, Refusal.CLOSING, _SHUTTING_DOWN)
-        elif event.model not in state.models:
-            step.refuse(ticket, Refusal.REMOVED, _removed(event.model))
-        elif event.reason is Reason.REQUEST:
-            timeslice.note_request(state, event.model, now)
+            state.refuse(ticket, Refusal.CLOSING, _SHUTTING_DOWN)
+            return
+        if name not in state.models:
+            state.refuse(ticket, Refusal.REMOVED, _removed(name))
+            return
+        if event.reason is Reason.REQUEST and state.waiting_requests > state.policy.max_waiting:
+            slots.deal(state, name, state.usable_backends(name))
+            if ticket.id in state.waiting:
+                message = f"{state.policy.max_waiting:.0f} requests are waiting already"
+                state.refuse(ticket, Refusal.QUEUE_FULL, f"{message} (limits.queue)")
+                return
+        state.histories[name].unloaded_by_hand = False
+        if event.reason is Reason.MANUAL:
+            state.histories[name].forget_failures()
+        elif event.reason is Reason.REQUEST and not state.models[name].opportunistic:
+            timeslice.note_request(state, name)
 
-    def _released(self, ticket_id: int, now: float) -> None:
-        state = self.state
-        if lease := state.leases.pop(ticket_id, None):
-            ticket, instance = lease
-            instance.leases -= 1
-            instance.last_used = now
-            if ticket.reason is Reason.REQUEST and instance.phase is Phase.READY:
-                state.history(ticket.model).failures.pop(instance.placement.group, None)
-                timeslice.note_reply(state, instance, now)
-        elif ticket_id in state.waiting:
-            state.dequeue(state.waiting[ticket_id])
+    def _released(self, ticket_id: int) -> str | None:
+        state = self._state
+        if ticket_id in state.leases:
+            ticket, backend = state.end_lease(ticket_id)
+            history = state.histories.get(ticket.model)
+            if history and ticket.reason is Reason.REQUEST and backend.phase is Phase.READY:
+                history.failures.pop(failure_key(backend.spec, backend.placement.group), None)
+                timeslice.note_reply(state, backend)
+            return ticket.model
+        if waiting := state.waiting.get(ticket_id):
+            state.dequeue(waiting)
+            if waiting.reason is Reason.REQUEST:
+                self._withdraw_tentative(waiting.model)
+        elif state.holds.pop(ticket_id, None):
+            state.next_pass = state.now
+        self._schedule_preload()
+        return None
 
-    def _configured(self, event: events.Configured, step: Assignment) -> None:
-        state, before = self.state, self.state.models
-        state.models, state.card_sizes, state.policy = event.models, event.card_sizes, event.policy
-        state.histories = {n: h for n, h in state.histories.items() if n in event.models}
-        for name, spec in event.models.items():
-            history = state.history(name)
-            if history.load_seconds is None:
-                history.load_seconds = event.load_seconds.get(name)
-            if spec != before.get(name):
-                history.failures.clear()
-                state.plans.pop(name, None)
-        for ticket in [t for t in state.waiting.values() if t.model not in event.models]:
-            step.refuse(ticket, Refusal.REMOVED, _removed(ticket.model))
-        for instance in state.instances.values():
-            new, old = event.models.get(instance.spec.name), instance.spec
-            if (
-                new
-                and (new.revision, new.vram) == (old.revision, old.vram)
-                and instance.placement in new.placements
-                and state.copies(new.name).index(instance) < new.replicas
-            ):
-                instance.spec = new
-            elif not state.closing:
-                instance.retiring = Reason.RELOAD
+    def _withdraw_tentative(self, model: str) -> None:
+        """End a model's tentative loads once no client waits, unless the swap has begun."""
+        state = self._state
+        queue, plan = state.queues.get(model), state.plans.get(model)
+        if queue is None or queue.requests or plan is None:
+            return
+        backends = state.backends_on(plan.placement.cards)
+        if plan.draining and any(backend.phase is Phase.STOPPING for backend in backends):
+            return
+        for ticket in queue.tickets():
+            if ticket.tentative:
+                message = f"{model} was not loaded, because the request for it was stopped"
+                state.refuse(ticket, Refusal.WITHDRAWN, message)
 
-    def _inspected(self, event: events.Inspected, now: float) -> None:
-        plan = self.state.plans.get(event.model)
+    def _hold_requested(self, event: events.HoldRequested) -> None:
+        state = self._state
+        hold = Hold(event.ticket, event.name, tuple(event.cards), event.refusal, state.now)
+        state.holds[hold.ticket] = hold
+        state.next_pass = state.now
+        if state.closing:
+            refuse_hold(state, hold, Refusal.CLOSING, _SHUTTING_DOWN)
+
+    def _inspected(self, event: events.Inspected) -> None:
+        state, name = self._state, event.model
+        plan = state.plans.get(name)
         if plan is None or plan.placement.group != event.group:
             return
         if event.problem is None:
             plan.inspected = True
-        else:
-            self.state.history(event.model).failures[event.group] = Failure(event.problem, now, 0)
-            del self.state.plans[event.model]
-
-    def _ready(self, instance: Instance, step: Assignment, now: float) -> None:
-        if instance.phase is not Phase.LOADING:
             return
-        name = instance.spec.name
-        history = self.state.history(name)
-        history.load_seconds = _blend(history.load_seconds, now - instance.since)
-        if (failure := history.failures.get(instance.placement.group)) and not failure.loaded:
-            del history.failures[instance.placement.group]
-        instance.phase, instance.since, instance.last_used = Phase.READY, now, now
-        # Those who waited for the load are served before anyone can claim the cards.
-        if instance.retiring is Reason.MANUAL:
-            for ticket in step.tickets(name):
-                step.grant(ticket, instance)
-        elif name in self.state.queues and not instance.retiring:
-            step.serve(instance.spec, may_replicate=False)
+        history, failure = state.histories[name], Failure(event.problem, state.now)
+        history.failures[failure_key(state.models[name], event.group)] = failure
+        history.last_failure = failure
+        state.end_plan(name)
 
-    def _failed(self, instance: Instance, message: str, step: Assignment, now: float) -> None:
-        if instance.phase is Phase.STOPPING:
+    def _ready(self, backend: Backend, slot_count: int | None) -> None:
+        if backend.phase is not Phase.LOADING:
             return
-        name, group, loaded = (
-            instance.spec.name,
-            instance.placement.group,
-            instance.phase is Phase.READY,
+        state, spec = self._state, backend.spec
+        history = state.histories[spec.name]
+        state.set_load_seconds(spec, _blend(history.load_seconds, state.now - backend.since))
+        history.last_failure = None
+        key = failure_key(spec, backend.placement.group)
+        if key in history.failures and not history.failures[key].loaded:
+            del history.failures[key]
+        backend.phase, backend.since, backend.last_used = Phase.READY, state.now, state.now
+        backend.slots = slot_count or math.inf
+        state.start_ttl(backend)
+        state.update_wait_phase(spec.name)
+        # Those who waited for the load are served before anyone can drain the backend.
+        slots.deal(
+            state, spec.name, [backend] if backend.retiring else state.usable_backends(spec.name)
         )
-        if not loaded or (instance.leases and not instance.has_replied):
-            failures = self.state.history(name).failures
-            count = failures[group].count + 1 if group in failures else 1
-            failures[group] = Failure(message, now, count, loaded)
-        step.evict(instance, Reason.CRASH if loaded else Reason.LOAD_FAILED, message)
-        if not loaded and all(copy.is_leaving for copy in self.state.copies(name)):
-            for ticket in step.tickets(name):
-                step.refuse(ticket, Refusal.LOAD_FAILED, message)
+
+    def _failed(self, backend: Backend, event: events.Failed) -> None:
+        if backend.phase is Phase.STOPPING:
+            return
+        state, name = self._state, backend.spec.name
+        had_loaded, was_reconfigured = (
+            backend.phase is Phase.READY,
+            backend.retiring is Reason.RELOAD,
+        )
+        state.evict(backend, Reason.CRASH if had_loaded else Reason.LOAD_FAILED, event.message)
+        if was_reconfigured or name not in state.models:
+            return
+        if event.out_of_memory and self._allow_more_memory(backend) and not had_loaded:
+            return
+        history = state.histories[name]
+        key = failure_key(backend.spec, backend.placement.group)
+        count = history.failures[key].count + 1 if key in history.failures else 1
+        history.last_failure = Failure(event.message, state.now, count, had_loaded)
+        if not backend.has_replied:
+            history.failures[key] = history.last_failure
+        if not had_loaded and all(other.is_leaving for other in state.backends_of(name)):
+            state.refuse_all(name, Refusal.LOAD_FAILED, event.message)
+
+    def _allow_more_memory(self, backend: Backend) -> bool:
+        """Give a measured model that ran out of memory more next time, and return whether it can.
+
+        First it gets its cards to itself. If it had them, an automatic placement gets more cards.
+        """
+        history, count = self._state.histories[backend.spec.name], len(backend.placement.cards)
+        if backend.placement.needs is None:
+            return False
+        if backend.has_shared:
+            history.needs_whole_cards = True
+            return True
+        if any(len(spread.needs) > count for spread in backend.spec.spreads):
+            history.least_cards = count + 1
+            return True
+        return False
+
+    def _stopped(self, backend: Backend) -> None:
+        state = self._state
+        state.remove_backend(backend)
+        if history := state.histories.get(backend.spec.name):
+            history.stop_seconds = _blend(history.stop_seconds, state.now - backend.since)
+        self._schedule_preload()
+
+    def _unload_asked(self, model: str) -> None:
+        state = self._state
+        if model in state.histories:
+            state.histories[model].unloaded_by_hand = True
+        for backend in state.backends_of(model):
+            state.retire(backend, backend.retiring or Reason.MANUAL)
+
+    def _closing(self) -> None:
+        state = self._state
+        state.closing = True
+        for model in list(state.queues):
+            state.refuse_all(model, Refusal.CLOSING, _SHUTTING_DOWN)
+        for hold in [hold for hold in state.holds.values() if not hold.granted]:
+            refuse_hold(state, hold, Refusal.CLOSING, _SHUTTING_DOWN)
+        for backend in state.backends.values():
+            state.retire(backend, Reason.SHUTDOWN)
+
+    def _configured(self, event: events.Configured) -> None:
+        state = self._state
+        state.card_sizes, state.policy = event.card_sizes, event.policy
+        state.exclusive_cards = event.exclusive_cards
+        state.card_demand = Counter(
+            card for spec in event.models.values() for p in spec.placements for card in p.cards
+        )
+        for name in [name for name in state.models if name not in event.models]:
+            state.refuse_all(name, Refusal.REMOVED, _removed(name))
+            state.remove_model(name)
+            for backend in state.backends_of(name):
+                self._retire_for_reload(backend)
+        for name, spec in event.models.items():
+            self._set_model(spec)
+            if state.histories[name].load_seconds is None and name in event.load_seconds:
+                state.set_load_seconds(spec, event.load_seconds[name])
+        state.models = dict(event.models)  # for its order
+        state.next_pass = state.next_preload = state.now
+
+    def _set_model(self, spec: ModelSpec) -> None:
+        """Take a model's new spec, and retire those of its backends that it would not start."""
+        state, name = self._state, spec.name
+        old = state.models.get(name)
+        if spec == old:
+            return
+        state.models[name] = spec
+        if old is None:
+            state.histories[name] = History()
+        elif _revisions(spec) != _revisions(old):
+            self._start_afresh(name)
+        elif (spec.vram, spec.shares, spec.ttl, spec.pinned) != (
+            old.vram,
+            old.shares,
+            old.ttl,
+            old.pinned,
+        ):
+            state.histories[name].forget_failures()
+        state.end_plan(name)
+        (state.always_loaded.add if spec.always_loaded else state.always_loaded.discard)(name)
+        self._schedule_preload()
+        for number, backend in enumerate(state.backends_of(name)):
+            placement = _same_placement(spec, backend.placement)
+            was = (
+                backend.spec.vram,
+                backend.spec.shares and backend.has_shared,
+                backend.spec.revision,
+            )
+            now = spec.vram, was[1] and spec.shares, spec.revision
+            if placement is None or was != now or number >= spec.replicas:
+                self._retire_for_reload(backend)
+                continue
+            booked = state.booking(spec, placement)
+            if booked is not None or not backend.has_shared:
+                backend.booked = booked
+            backend.spec, backend.placement = spec, placement
+            state.start_ttl(backend)
+
+    def _retire_for_reload(self, backend: Backend) -> None:
+        if not self._state.closing:
+            self._state.retire(backend, Reason.RELOAD)
+
+    def _start_afresh(self, model: str) -> None:
+        """Forget what went wrong with a model whose command or files have changed."""
+        history = self._state.histories[model]
+        history.forget_failures()
+        history.needs_whole_cards, history.least_cards = False, 0
+        self._schedule_preload()
+
+    def _schedule_preload(self) -> None:
+        state = self._state
+        if state.always_loaded:
+            state.next_preload = min(state.next_preload, state.now + PRELOAD_DELAY_SECONDS)
+
+
+def _same_placement(spec: ModelSpec, old: Placement) -> Placement | None:
+    """Return the spec's placement that starts the same process as `old`, with its present needs."""
+    automatic = [
+        spread.on(old.cards)
+        for spread in spec.spreads
+        if len(spread.needs) == len(old.cards) and set(old.cards) <= set(spread.cards)
+    ]
+    for new in (*spec.placements, *automatic):
+        if (new.group, new.cards, new.revision) == (old.group, old.cards, old.revision):
+            return new
+    return None
+
+
+def _revisions(spec: ModelSpec) -> set[object]:
+    """Return what tells whether a model's commands have changed, whatever has been measured."""
+    written = {(p.group, p.cards, p.revision) for p in spec.placements}
+    return {*written, *(spread.revision for spread in spec.spreads), spec.revision}
 
 
 def _blend(old: float | None, new: float) -> float:
+    """Return a running estimate in which the latest measurement counts half."""
     return (old + new) / 2 if old else new
 
 

@@ -1,90 +1,285 @@
-"""Where a model can go, and whom that would evict."""
+"""Where a model can go, and what that would evict."""
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from proxy.scheduler.state import Instance, ModelSpec, Placement, State
-from proxy.scheduler.timeslice import load_seconds
+from proxy.scheduler.specs import ALL_CARDS, ModelSpec, Placement, Spread, overlap
+from proxy.scheduler.state import Backend, Hold, State
+
+# Evicting a backend costs its reload time, weighted by the requests expected to wait for that.
+IDLE_WEIGHT = 0.1  # even a model that has long been idle may be asked for again
+LEAVING_WEIGHT = 0.01  # one that is leaving anyway only has to be waited for
+RECENCY_HALF_LIFE = 10  # in reload times; a model that was just used counts as one more request
+LEAST_COST = 0.001  # keeps every eviction dearer than a free card
+RESERVATION_WEIGHT = 3  # a model that is ahead takes its load, and a time slice of at least two
+BLOCKED_COST = 1e9  # a pinned or held card is chosen only where there is no other
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Option:
+    """A placement, with what stands in its way."""
+
     placement: Placement
-    victims: list[Instance]
+    victims: list[Backend]
+    pinned: list[Backend]  # among the victims
+    holds: list[Hold]
+    eviction_cost: float
+
+    @property
+    def refusing_holds(self) -> list[Hold]:
+        return [hold for hold in self.holds if hold.refusal is not None]
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether waiting can get the model these cards."""
+        return not (self.pinned or self.refusing_holds)
 
 
-def fit_together(vrams: Sequence[int | None], card_size: int | None) -> bool:
-    """Whether models with these `vram` settings may be on one card at once."""
-    if len(vrams) <= 1:
-        return True
-    return card_size is not None and None not in vrams and sum(filter(None, vrams)) <= card_size
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """What the plans of earlier models want of some cards."""
+
+    first: str | None = None  # the earliest of those models
+    plans: int = 0
+    needed_by: float = math.inf  # until then, a later model may use the cards
+    seconds: float = 0  # how long they are expected to keep the cards
 
 
-def can_coexist(a: ModelSpec, b: ModelSpec, card_sizes: Mapping[str, int]) -> bool:
-    return any(
-        all(fit_together([a.vram, b.vram], card_sizes.get(c)) for c in p.cards if c in q.cards)
-        for p in a.placements
-        for q in b.placements
-    )
+_NOT_RESERVED = Reservation()
 
 
-def options(state: State, spec: ModelSpec, now: float) -> list[Option]:
-    """The model's placements, in order of preference, but for those that its own copies use."""
-    taken = [copy.placement for copy in state.copies(spec.name)]
-    return [
-        Option(placement, _victims(state, spec, placement, now))
-        for placement in spec.placements
-        if not any(placement.overlaps(other) for other in taken)
-    ]
+class Planner:
+    """Weighs placements at one moment, and keeps the reservations of one assignment pass."""
 
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._reservations: dict[str, Reservation] = {}  # by card
+        self._costs: dict[Backend, float] = {}
+        self._occupants: dict[tuple[str, ...], list[Backend]] = {}
 
-def is_pinned(state: State, instance: Instance) -> bool:
-    """Only a pinned model's first copy is."""
-    if not instance.spec.pinned or instance.is_leaving:
-        return False
-    return instance is next(c for c in state.copies(instance.spec.name) if not c.is_leaving)
+    def note_launch(self) -> None:
+        """Forget who is on which cards, since a backend has been added."""
+        self._occupants.clear()
 
-
-def pinned_among(state: State, instances: Iterable[Instance]) -> list[Instance]:
-    return [instance for instance in instances if is_pinned(state, instance)]
-
-
-def option_cost(state: State, option: Option, now: float) -> float:
-    return sum(_eviction_cost(state, victim, now) for victim in option.victims)
-
-
-def cheapest_option(state: State, spec: ModelSpec, now: float) -> Option | None:
-    """Where a request would go if nobody else were waiting."""
-    possible = [o for o in options(state, spec, now) if not pinned_among(state, o.victims)]
-    return min(possible, key=lambda option: option_cost(state, option, now), default=None)
-
-
-def _victims(state: State, spec: ModelSpec, placement: Placement, now: float) -> list[Instance]:
-    present = [i for i in state.instances.values() if i.placement.overlaps(placement)]
-    # Of the models that can share, those that would be missed most get to stay.
-    present.sort(key=lambda i: (is_pinned(state, i), _eviction_cost(state, i, now)), reverse=True)
-    staying: list[Instance] = []
-    for instance in present:
-        together = [*staying, instance]
-        if all(
-            fit_together(
-                [spec.vram, *(i.spec.vram for i in together if card in i.placement.cards)],
-                state.card_sizes.get(card),
+    def reserve(self, model: str, cards: Sequence[str], needed_by: float) -> None:
+        seconds = RESERVATION_WEIGHT * self._state.load_seconds(model)
+        for card in cards:
+            old = self._reservations.get(card, _NOT_RESERVED)
+            self._reservations[card] = Reservation(
+                old.first or model,
+                old.plans + 1,
+                min(old.needed_by, needed_by),
+                old.seconds + seconds,
             )
-            for card in placement.cards
-        ):
-            staying = together
-    return [instance for instance in present if instance not in staying]
+
+    def reserved(self, cards: Sequence[str]) -> Reservation:
+        """Return the reservations on any of these cards, as one."""
+        if not (cards and self._reservations):
+            return _NOT_RESERVED
+        keys = self._reservations if ALL_CARDS in cards else (*cards, ALL_CARDS)
+        found = [self._reservations[card] for card in keys if card in self._reservations]
+        if len(found) <= 1:
+            return found[0] if found else _NOT_RESERVED
+        return Reservation(
+            found[0].first,
+            max(r.plans for r in found),
+            min(r.needed_by for r in found),
+            max(r.seconds for r in found),
+        )
+
+    def cost(self, option: Option) -> float:
+        """Return the seconds of waiting that the option is expected to cause. Free cards cost 0."""
+        return option.eviction_cost + self.reserved(option.placement.cards).seconds
+
+    def options(self, spec: ModelSpec, replacing: bool = False) -> list[Option]:
+        """Return the placements that the model fits on, in order of preference.
+
+        Cards that its own backends have are left out, unless the new one is `replacing` those.
+        """
+        own = () if replacing else self._state.backends_of(spec.name)
+        taken = [card for backend in own for card in backend.placement.cards]
+        if spec.spreads:
+            return self._automatic_options(spec, taken)
+        untaken = (p for p in spec.placements if not (taken and overlap(p.cards, taken)))
+        return [option for placement in untaken if (option := self.option(spec, placement))]
+
+    def option(self, spec: ModelSpec, placement: Placement) -> Option | None:
+        """Return None if the model's measured needs would not fit even with the cards to itself."""
+        cards, needs = placement.cards, placement.needs
+        if needs and any(n > self._capacity(c) for c, n in zip(cards, needs, strict=True)):
+            return None
+        victims = self._victims(cards, self._state.booking(spec, placement), needs is not None)
+        return Option(
+            placement,
+            victims,
+            pinned_among(self._state, victims),
+            self._state.holds_on(cards),
+            sum(map(self._eviction_cost, victims)),
+        )
+
+    def cheapest(self, spec: ModelSpec) -> Option | None:
+        """Return where a request would go, or None if it would be refused."""
+        possible = (option for option in self.options(spec) if option.is_possible)
+        return min(possible, key=lambda o: (bool(o.holds), self.cost(o)), default=None)
+
+    def free_options(self, spec: ModelSpec) -> list[Option]:
+        """Return the options that evict nothing, and that no plan or hold wants."""
+        return [
+            option
+            for option in self.options(spec)
+            if not (option.victims or option.holds or self.reserved(option.placement.cards).plans)
+        ]
+
+    def _automatic_options(self, spec: ModelSpec, taken: Sequence[str]) -> list[Option]:
+        """Return the best placement of each spread, for the fewest cards that can be had."""
+        least = self._state.histories[spec.name].least_cards
+        spreads = sorted((s for s in spec.spreads if len(s.needs) >= least), key=_card_count)
+        blocked: list[Option] = []
+        for _, alike in itertools.groupby(spreads, key=_card_count):
+            found = [option for s in alike if (option := self._best_cards(spec, s, taken))]
+            if any(option.is_possible for option in found):
+                return found
+            blocked = blocked or found
+        return blocked
+
+    def _best_cards(self, spec: ModelSpec, spread: Spread, taken: Sequence[str]) -> Option | None:
+        """Choose cards one by one, each time the one that adds least to the cost.
+
+        Trying every combination would take too long: there are 12,870 ways to take 8 of 16 cards.
+        """
+        state, count = self._state, len(spread.needs)
+        least, most = min(spread.needs), max(spread.needs)
+        cards = [c for c in spread.cards if least <= self._capacity(c) and c not in taken]
+        if len(cards) < count:
+            return None
+        booked = state.booking(spec, spread.on(spread.cards[:count]))
+        share = None if booked is None else max(booked.values())
+        victims = {
+            card: self._victims((card,), None if share is None else {card: share}, measured=True)
+            for card in cards
+        }
+        surcharge = {
+            card: BLOCKED_COST
+            if state.holds_on((card,)) or pinned_among(state, victims[card])
+            else self.reserved((card,)).seconds
+            for card in cards
+        }
+        # Among equal costs, spare the cards that written groups use, and fill a card that is
+        # already shared, so that whole cards stay free for larger models.
+        cards.sort(key=lambda card: (state.card_demand[card], self._unbooked(card)))
+        chosen: list[str] = []
+        evicted: set[Backend] = set()
+
+        def added_cost(card: str) -> tuple[bool, float]:
+            # A victim on several cards frees the others too, so they split its cost.
+            wanted = count - len(chosen)
+            cost = surcharge[card]
+            for victim in victims[card]:
+                if victim not in evicted:
+                    cost += self._eviction_cost(victim) / min(wanted, len(victim.placement.cards))
+            return most > self._capacity(card), cost
+
+        while len(chosen) < count:
+            card = min(cards, key=added_cost)
+            cards.remove(card)
+            chosen.append(card)
+            evicted.update(victims[card])
+        in_order = tuple(card for card in spread.cards if card in chosen)
+        return self.option(spec, spread.on(in_order)) or self.option(
+            spec, spread.on(self._matched_by_size(in_order, spread.needs))
+        )
+
+    def _matched_by_size(self, cards: Sequence[str], needs: Sequence[int]) -> tuple[str, ...]:
+        """Return the cards in the order that gives the largest need the largest card."""
+        positions = sorted(range(len(needs)), key=needs.__getitem__)
+        placed = dict(zip(positions, sorted(cards, key=self._capacity), strict=True))
+        return tuple(placed[position] for position in range(len(needs)))
+
+    def _victims(
+        self, cards: tuple[str, ...], booked: Mapping[str, int] | None, measured: bool
+    ) -> list[Backend]:
+        """Return the backends that must leave these cards. Those that would be missed most stay."""
+        present = self._occupants_of(cards)
+        if booked is None or not present:
+            return present
+        state = self._state
+        # Where users have stated every size, they have allowed for other programs themselves.
+        measured = measured or any(backend.placement.needs for backend in present)
+        foreign = state.foreign_bytes if measured else {}
+        room = {c: state.card_sizes.get(c, -1) - foreign.get(c, 0) - booked[c] for c in cards}
+        room.update(dict.fromkeys(state.exclusive_cards.intersection(cards), -1))
+        victims = []
+        for backend in present:
+            its = backend.booked
+            if its is None or any(its[card] > room[card] for card in its if card in room):
+                victims.append(backend)
+                continue
+            for card in room.keys() & its:
+                room[card] -= its[card]
+        return victims
+
+    def _occupants_of(self, cards: tuple[str, ...]) -> list[Backend]:
+        """Return the backends on these cards, with those that would be missed most first."""
+        if cards not in self._occupants:
+            self._occupants[cards] = sorted(
+                self._state.backends_on(cards),
+                key=lambda b: (is_pinned(self._state, b), self._eviction_cost(b)),
+                reverse=True,
+            )
+        return self._occupants[cards]
+
+    def _capacity(self, card: str) -> float:
+        state = self._state
+        return state.card_sizes.get(card, math.inf) - state.foreign_bytes.get(card, 0)
+
+    def _unbooked(self, card: str) -> float:
+        occupants = self._occupants_of((card,))
+        return self._capacity(card) - sum(b.booked[card] for b in occupants if b.booked)
+
+    def _eviction_cost(self, backend: Backend) -> float:
+        if backend not in self._costs:
+            self._costs[backend] = _eviction_cost(self._state, backend)
+        return self._costs[backend]
 
 
-def _eviction_cost(state: State, instance: Instance, now: float) -> float:
-    """Its reload time, weighted by how likely and how many are to wait for that reload."""
-    name = instance.spec.name
-    reload = max(load_seconds(state, name), 0.001)
-    if instance.is_leaving:
-        return reload * (0.01 + instance.leases)
-    demand = instance.leases + len(state.queues.get(name, ()))
-    idle = 0 if demand else now - instance.last_used
-    recency = 1 / (1 + idle / (10 * reload))
-    copies = sum(not copy.is_leaving for copy in state.copies(name))
-    return reload * (0.1 + recency + demand) / copies
+def is_pinned(state: State, backend: Backend) -> bool:
+    """Return whether the backend is pinned. Of a pinned model's backends, only the first is."""
+    if not backend.spec.pinned or backend.is_leaving:
+        return False
+    return backend is next(b for b in state.backends_of(backend.spec.name) if not b.is_leaving)
+
+
+def pinned_among(state: State, backends: Iterable[Backend]) -> list[Backend]:
+    return [backend for backend in backends if is_pinned(state, backend)]
+
+
+def _eviction_cost(state: State, backend: Backend) -> float:
+    """Return the seconds that requests are expected to wait because the backend was evicted."""
+    if backend.spec.opportunistic:
+        return LEAST_COST
+    name = backend.spec.name
+    reload = max(state.load_seconds(name), LEAST_COST)
+    if backend.is_leaving:
+        return reload * (LEAVING_WEIGHT + backend.leases)
+    demand = backend.leases + len(state.queues.get(name, ()))
+    idle = 0 if demand else state.now - backend.last_used
+    recency = 1 / (1 + idle / (RECENCY_HALF_LIFE * reload))
+    replicas = sum(not other.is_leaving for other in state.backends_of(name))
+    return reload * (IDLE_WEIGHT + recency + demand) / replicas
+
+
+def _card_count(spread: Spread) -> int:
+    return len(spread.needs)
+
+
+def options(state: State, spec: ModelSpec, now: float) -> list[Option]:  # OLD CORE
+    return Planner(state).options(spec)
+
+
+def cheapest_option(state: State, spec: ModelSpec, now: float) -> Option | None:  # OLD CORE
+    return Planner(state).cheapest(spec)
+
+
+from proxy.scheduler.specs import can_coexist as can_coexist  # noqa: E402  # OLD CORE

@@ -1,81 +1,123 @@
-"""How long a model keeps its cards while another waits for them."""
+"""How long a backend keeps its cards while another model waits for them."""
 
 import math
 from collections.abc import Collection
 
-from proxy.scheduler.state import Instance, Phase, State
+from proxy.records import Priority
+from proxy.scheduler.specs import overlap
+from proxy.scheduler.state import Backend, State
+from proxy.scheduler.view import Phase
 
-TURN_PER_SWAP_COST = 2
-UNMEASURED_LOAD_SECONDS = 30
-
-
-def load_seconds(state: State, model: str) -> float:
-    """Measured, or else the mean of the models that have been."""
-    if (measured := state.history(model).load_seconds) is not None:
-        return measured
-    known = [h.load_seconds for h in state.histories.values() if h.load_seconds is not None]
-    return sum(known) / len(known) if known else UNMEASURED_LOAD_SECONDS
+# A time slice is this many times the cost of swapping away and back. Two models that are both in
+# constant use then spend at most a fifth of the time on swaps.
+TIME_SLICE_PER_SWAP_COST = 2
+# A linger that is a little too short costs a swap, and one that is a little too long only a moment.
+# So it covers twice the pause that it is meant for, plus a twentieth of the swap's cost.
+LINGER_PER_PAUSE = 2
+LINGER_PER_SWAP_COST = 0.05
+FIRST_REQUEST_SECONDS = 30  # for a person to send a message to the model that they have loaded
+QUIET_SECONDS = 30  # the least idle time of a victim before a low request may evict it
 
 
 def swap_cost(state: State, resident: str, incoming: str) -> float:
-    """The time that the cards are lost for if they go to `incoming` and come back."""
-    return sum(load_seconds(state, m) + state.history(m).stop_seconds for m in (resident, incoming))
+    """Return the seconds that the cards are lost for if they go to `incoming` and come back."""
+    return sum(
+        state.load_seconds(model) + state.histories[model].stop_seconds
+        for model in (resident, incoming)
+    )
 
 
-def turn_end(state: State, victim: Instance, incoming: str) -> float:
-    """For a victim that is still loading, an estimate."""
-    if victim.is_leaving:
+def time_slice_end(state: State, victim: Backend, incoming: str) -> float:
+    """Return when the victim gives way even if it is busy. While it loads, this is an estimate."""
+    if victim.is_leaving or victim.spec.opportunistic:
         return -math.inf
     name = victim.spec.name
-    start = victim.since + (load_seconds(state, name) if victim.phase is Phase.LOADING else 0)
-    length = TURN_PER_SWAP_COST * swap_cost(state, name, incoming)
-    return min(start + min(length, state.policy.max_turn_seconds), victim.turn_limit)
+    start = victim.since + (state.load_seconds(name) if victim.phase is Phase.LOADING else 0)
+    # Between two models with high requests the usual rules apply, or they would swap at each one.
+    priority = state.queues[incoming].priority(state.policy, state.now)
+    if priority is Priority.HIGH and victim.priority is not Priority.HIGH:
+        return start
+    length = TIME_SLICE_PER_SWAP_COST * swap_cost(state, name, incoming)
+    return min(start + min(length, state.policy.max_time_slice), victim.time_slice_limit)
 
 
-def yields_at(state: State, victim: Instance, incoming: str) -> float:
-    """When the victim gives way if nothing else happens."""
-    name = victim.spec.name
+def yields_at(state: State, victim: Backend, incoming: str) -> float:
+    """Return when the victim begins to drain for the waiting model, if nothing else happens."""
+    name, queue = victim.spec.name, state.queues[incoming]
+    if victim.spec.opportunistic:
+        return -math.inf
     if victim.phase is Phase.LOADING:
         return math.inf if name in state.queues else -math.inf
-    end = turn_end(state, victim, incoming)
-    if victim.leases:
-        return end
+    if victim.is_leaving:
+        return -math.inf
     cost = swap_cost(state, name, incoming)
-    hold = hold_seconds(state.history(name).gaps, cost, len(state.waiting))
-    return min(end, victim.last_used + hold)
+    if queue.priority(state.policy, state.now) is Priority.LOW:
+        quiet_at = (
+            math.inf if is_busy(state, victim) else victim.last_used + max(QUIET_SECONDS, cost)
+        )
+        return min(quiet_at, queue.promoted_at(state.policy))
+    end = time_slice_end(state, victim, incoming)
+    if is_busy(state, victim):
+        return end
+    if victim.awaits_first_request and not queue.loads_by_hand:
+        return min(end, victim.last_used + FIRST_REQUEST_SECONDS)
+    if victim.spec.always_loaded and not victim.has_replied:
+        return -math.inf  # it came back by itself, so no follow-up is due
+    linger = linger_seconds(state.histories[name].pauses, cost, _waiters_for(state, victim))
+    return min(end, victim.last_used + linger)
 
 
-def hold_seconds(gaps: Collection[float], cost: float, waiters: int) -> float:
-    """The wait for a follow-up that would have saved the most time on the recent gaps.
+def is_busy(state: State, backend: Backend) -> bool:
+    """Return whether the backend has leases, or tickets that are about to get its free slot."""
+    return backend.leases > 0 or backend.spec.name in state.queues
 
-    A follow-up that is caught saves a swap. Every second of holding costs each waiter a second.
+
+def linger_seconds(pauses: Collection[float], cost: float, waiters: int) -> float:
+    """Return the wait for a follow-up that would have saved the most time on the recent pauses.
+
+    A follow-up that is caught saves a swap. Every second of lingering costs each waiter a second.
     """
 
-    def saving(hold: float) -> float:
-        return sum(cost - gap * waiters if gap <= hold else -hold * waiters for gap in gaps)
+    def saving(linger: float) -> float:
+        return sum(
+            cost - pause * waiters if pause <= linger else -linger * waiters for pause in pauses
+        )
 
-    # A hold that is a little too short costs far more than one that is a little too long.
-    holds = [min(cost, 2 * gap + cost / 20) for gap in gaps if gap <= cost]
-    best = max(holds, key=lambda hold: (saving(hold), hold), default=0)
+    margin = LINGER_PER_SWAP_COST * cost
+    lingers = [min(cost, LINGER_PER_PAUSE * pause + margin) for pause in pauses if pause <= cost]
+    best = max(lingers, key=lambda linger: (saving(linger), linger), default=0)
     return best if saving(best) > 0 else 0
 
 
-def note_request(state: State, model: str, now: float) -> None:
-    history = state.history(model)
+def note_request(state: State, model: str) -> None:
+    """Record the pause that a client's request ends, and which model it came after."""
+    history = state.histories[model]
     if history.went_idle is not None:
         # A client that alternates between two models only comes back once the other has
-        # answered, so no hold would have caught it.
-        history.gaps.append(math.inf if history.displaced else now - history.went_idle)
+        # answered, so no linger would have caught it.
+        history.pauses.append(math.inf if history.displaced else state.now - history.went_idle)
         history.went_idle = None
+    history.last_requested = state.now
+    previous = state.last_requested_model
+    if previous != model and previous in state.histories:
+        state.histories[previous].successors.append(model)
+    state.last_requested_model = model
 
 
-def note_reply(state: State, instance: Instance, now: float) -> None:
-    if not instance.leases:
-        history = state.history(instance.spec.name)
-        history.went_idle, history.displaced = now, False
-    if not instance.has_replied:
-        instance.has_replied = True
+def note_reply(state: State, backend: Backend) -> None:
+    """Record that a reply has ended, which may begin a pause."""
+    if not is_busy(state, backend):
+        history = state.histories[backend.spec.name]
+        history.went_idle, history.displaced = state.now, False
+    if not backend.has_replied and (cards := backend.placement.cards):
         for name, history in state.histories.items():
-            left = history.last_placement
-            if left and left.overlaps(instance.placement) and not state.copies(name):
-                history.displaced = True
+            if history.last_cards and not state.backends_of(name):
+                history.displaced |= overlap(history.last_cards, cards)
+    backend.has_replied = True
+
+
+def _waiters_for(state: State, victim: Backend) -> int:
+    """Return the number of tickets that wait for the victim's cards."""
+    cards = victim.placement.cards
+    rivals = (name for name, plan in state.plans.items() if overlap(plan.placement.cards, cards))
+    return sum(len(state.queues[name]) for name in rivals)

@@ -5,7 +5,7 @@ import math
 from proxy.records import Reason
 from proxy.scheduler import commands, events
 from proxy.scheduler.core import Scheduler
-from proxy.scheduler.state import ModelSpec, Placement, Policy
+from proxy.scheduler.specs import ModelSpec, Placement, Policy
 
 
 def spec(name, groups, **settings):
@@ -73,7 +73,7 @@ class Rig:
             match command:
                 case commands.Grant(ticket, launch):
                     model, group = self._launches[launch]
-                    copies = self.scheduler.state.copies(model)
+                    copies = self.scheduler.model_view(model, self.now).backends
                     said.append(
                         f"grant {self._tickets[ticket]}" + f" on {group}" * (len(copies) > 1)
                     )

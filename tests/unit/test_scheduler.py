@@ -1,8 +1,8 @@
 import math
 
 from proxy.scheduler import events
-from proxy.scheduler.state import Policy
-from proxy.scheduler.timeslice import hold_seconds
+from proxy.scheduler.specs import Policy
+from proxy.scheduler.timeslice import linger_seconds
 from tests.support.rig import Rig
 
 
@@ -40,7 +40,7 @@ def test_a_busy_model_keeps_its_cards_for_a_turn_and_no_longer():
 
 
 def test_a_turn_is_capped():
-    rig = Rig(Policy(max_turn_seconds=300), chat="0", coder="0")
+    rig = Rig(Policy(max_time_slice=300), chat="0", coder="0")
     rig.load("chat", seconds=120)
     rig.request("a", "chat")
     rig.request("b", "coder")
@@ -93,9 +93,9 @@ def test_a_hold_ends_soon_when_no_follow_up_comes():
 
 
 def test_a_hold_never_outlasts_the_cost_of_the_swap():
-    assert hold_seconds([9, 9, 9], cost=10, waiters=1) == 10
-    assert hold_seconds([9, 9, 9], cost=10, waiters=5) == 0
-    assert hold_seconds([math.inf] * 3, cost=10, waiters=1) == 0
+    assert linger_seconds([9, 9, 9], cost=10, waiters=1) == 10
+    assert linger_seconds([9, 9, 9], cost=10, waiters=5) == 0
+    assert linger_seconds([math.inf] * 3, cost=10, waiters=1) == 0
 
 
 def test_one_client_that_alternates_is_never_held_up():

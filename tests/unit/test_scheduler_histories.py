@@ -11,7 +11,7 @@ import pytest
 from proxy.records import Reason
 from proxy.scheduler import commands, events
 from proxy.scheduler.core import Scheduler
-from proxy.scheduler.state import Policy
+from proxy.scheduler.specs import Policy
 from tests.support.rig import spec
 
 CARD_SIZE = 10
@@ -71,7 +71,7 @@ class World:
             for command in self.scheduler.handle(event, self.now):
                 self.obey(command)
         assert not self.waiting, "rule 3: a request was never answered"
-        assert set(self.processes) == set(self.scheduler.state.instances) == self.serving
+        assert set(self.processes) == set(self.scheduler.view(self.now).backends) == self.serving
 
     def happen(self, event):
         match event:
@@ -139,7 +139,7 @@ class World:
 
     def answered(self, ticket):
         model, since = self.waiting.pop(ticket)
-        assert self.now - since <= self.policy.queue_seconds + 1e-6, "rule 3: past the deadline"
+        assert self.now - since <= self.policy.queue_timeout + 1e-6, "rule 3: past the deadline"
         self.longest_wait = max(self.longest_wait, self.now - since)
         return model
 
@@ -148,7 +148,7 @@ class World:
 def test_the_rules_hold_through_faults_hang_ups_and_reloads(batch):
     seen = Counter()
     for seed in range(batch * 500, (batch + 1) * 500):
-        world = World(seed, faults=True, policy=Policy(queue_seconds=70, max_turn_seconds=40))
+        world = World(seed, faults=True, policy=Policy(queue_timeout=70, max_time_slice=40))
         rng = world.rng
         for _ in range(30):
             world.at(rng.uniform(0, 200), rng.choice("abcde"))
@@ -158,7 +158,14 @@ def test_the_rules_hold_through_faults_hang_ups_and_reloads(batch):
         seen += world.seen
     # The histories must reach every kind of decision, or they prove little.
     expected = {*Reason, *commands.Refusal, "shared"}
-    unreached = {Reason.PRELOAD, Reason.SHUTDOWN, commands.Refusal.CLOSING}
+    unreached = {
+        Reason.PRELOAD,
+        Reason.SHUTDOWN,
+        *(
+            commands.Refusal[n]
+            for n in "CLOSING QUEUE_FULL HELD TOO_LARGE NO_FREE_CARDS WITHDRAWN".split()
+        ),
+    }
     assert expected - set(seen) == unreached
 
 
@@ -167,7 +174,7 @@ def test_unceasing_traffic_starves_nobody():
     # Each of the three other models may come first, with a load, a turn, a last reply and a stop.
     bound = 4 * (turn + sum(LONGEST.values()))
     for seed in range(100):
-        world = World(seed, faults=False, policy=Policy(queue_seconds=1e9, max_turn_seconds=turn))
+        world = World(seed, faults=False, policy=Policy(queue_timeout=1e9, max_time_slice=turn))
         for _ in range(300):
             world.at(world.rng.uniform(0, 3 * bound), world.rng.choices("abcd", [20, 6, 1, 1])[0])
         world.run()

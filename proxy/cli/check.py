@@ -1,22 +1,22 @@
-"""Shows what a configuration will do, and what may surprise its author."""
+"""llama-dealer check: shows what a configuration will do, and what is wrong with it."""
 
 import argparse
 import json
+import os
+import shlex
 import shutil
 import sys
 import textwrap
-from collections import defaultdict
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from proxy.catalog.build import load_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
-from proxy.catalog.specs import card_sizes_of, specs_of
-from proxy.cli.check_warnings import find_warnings
 from proxy.cli.options import add_config_option
 from proxy.config.json_schema import json_schema
-from proxy.scheduler.placement import can_coexist
-from proxy.text import some_of
+from proxy.text import counted, duration, some_of
+from proxy.tools.check import Peers, Report, check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,67 +29,80 @@ def run(args: argparse.Namespace) -> int:
     if args.schema:
         print(json.dumps(json_schema(), indent=2))
         return 0
-    catalog = load_catalog(args.config)
-    partners, warnings = _partners(catalog), find_warnings(catalog)
+    catalog = load_catalog(args.config, os.environ)
+    report = check(catalog)
     if args.json:
-        print(json.dumps(_as_data(catalog, partners, warnings), indent=2))
-        return 0
-    for model in catalog.models.values():
-        print(*_model_lines(model), "", sep="\n")
-    if any(model.settings.is_llama for model in catalog.models.values()):
-        print("At launch, each llama-server also gets its socket (--host) and slot folder.\n")
-    if catalog.config.pools:
-        pools = catalog.config.pools.items()
-        print("Pools", *(f"  {pool}: {', '.join(names)}" for pool, names in pools), "", sep="\n")
-    if len(catalog.models) > 1:
-        print("Can run together", *_partner_lines(catalog, partners), "", sep="\n")
-    for warning in warnings:
-        print(f"warning: {warning}")
-    counts = f"{_count(len(catalog.models), 'model')}, {_count(len(warnings), 'warning')}"
-    print(f"{args.config} is valid: {counts}")
-    return 0
+        print(json.dumps(_as_data(catalog, report), indent=2))
+    else:
+        print(*_lines(catalog, report), sep="\n")
+        counts = [counted(len(catalog.models), "model"), counted(len(report.warnings), "warning")]
+        verdict = f"has {counted(len(report.errors), 'error')}" if report.errors else "is valid"
+        print(f"{args.config} {verdict}: {', '.join(counts)}")
+    return 1 if report.errors else 0
 
 
-def _partners(catalog: Catalog) -> dict[str, list[str]]:
-    specs, sizes = specs_of(catalog), card_sizes_of(catalog)
-    return {
-        name: [other for other in specs if other != name and can_coexist(spec, specs[other], sizes)]
-        for name, spec in specs.items()
-    }
+def _as_data(catalog: Catalog, report: Report) -> dict[str, Any]:
+    def described(model: Model, deployments: tuple[Deployment, ...]) -> list[dict[str, Any]]:
+        return [
+            {"group": d.group, "cards": d.cards, "command": model.shown_command(d)}
+            for d in deployments
+        ]
 
-
-def _as_data(
-    catalog: Catalog, partners: dict[str, list[str]], warnings: list[str]
-) -> dict[str, Any]:
     models = {
         name: {
             "aliases": list(model.settings.aliases),
-            "deployments": [
-                {"group": d.group, "cards": d.cards, "command": model.shown_command(d)}
-                for d in model.deployments
-            ],
-            "runs_with": partners[name],
+            "deployments": described(model, model.deployments),
+            "prefill": described(model, model.prefill.deployments if model.prefill else ()),
+            "runs_with": list(filter(report.runs_with(name).__contains__, catalog.models)),
         }
         for name, model in catalog.models.items()
     }
-    pools = catalog.config.pools
-    return {"cards": catalog.cards, "models": models, "pools": pools, "warnings": warnings}
+    return {
+        "cards": catalog.cards,
+        "models": models,
+        "pools": catalog.config.pools,
+        "errors": report.errors,
+        "warnings": report.warnings,
+    }
+
+
+def _lines(catalog: Catalog, report: Report) -> Iterator[str]:
+    for model in catalog.models.values():
+        yield from (*_model_lines(model), "")
+    if any(model.settings.is_llama for model in catalog.models.values()):
+        yield "At launch, each llama-server also gets its socket (--host) and slot folder.\n"
+    if pools := catalog.config.pools:
+        yield from ("Pools", *(f"  {pool}: {', '.join(pools[pool])}" for pool in pools), "")
+    if len(catalog.models) > 1:
+        yield from ("Can run together", *(_peers_text(catalog, p) for p in report.peers), "")
+    yield from (f"warning: {warning}" for warning in report.warnings)
+    yield from (f"error: {error}" for error in report.errors)
 
 
 def _model_lines(model: Model) -> Iterator[str]:
     aliases = ", ".join(model.settings.aliases)
     yield f"{model.name} (also {aliases})" if aliases else model.name
-    for index, deployment in enumerate(model.deployments):
-        yield f"  {'or ' if index else ''}{_place(model, deployment)}"
+    for index, deployment in enumerate(model.all_deployments):
+        role = "prefills " if index >= len(model.deployments) else "or " if index else ""
+        yield f"  {role}{_place(model, deployment)}"
         yield from _command_lines(
             model.shown_words(deployment) or [model.shown_command(deployment)]
         )
+    notes = []
+    if model.settings.url and not model.is_remote:
+        notes.append(f"reached at {model.settings.url}")
     if model.stop_argv:
-        yield f"  stopped by {model.secrets.mask(' '.join(model.stop_argv))}"
+        notes.append(f"stopped by {' '.join(model.stop_argv)}")
+    if model.trial:
+        left = duration(model.trial.ends_at - time.time())
+        notes.append(f"trying {shlex.join(model.trial.flags)} for another {left}")
+    if keys := dict(model.deployments[0].ini):
+        notes.append(f"llama.cpp's config.ini also sets {', '.join(keys)}")
+    yield from (f"  {model.secrets.mask(note)}" for note in notes)
 
 
 def _place(model: Model, deployment: Deployment) -> str:
-    if model.settings.url:
+    if model.is_remote:
         return "already running, on no card here"
     if not deployment.cards:
         return "on no card"
@@ -98,7 +111,7 @@ def _place(model: Model, deployment: Deployment) -> str:
 
 
 def _command_lines(words: list[str]) -> list[str]:
-    """Breaks only before a flag, with backslashes, so that the command can be pasted."""
+    """Wrap a command only before a flag, with backslashes, so that it can be pasted."""
     options: list[str] = []
     for word in words:
         if options and not word.startswith("-"):
@@ -115,43 +128,33 @@ def _command_lines(words: list[str]) -> list[str]:
     return lines
 
 
-def _partner_lines(catalog: Catalog, partners: dict[str, list[str]]) -> Iterator[str]:
-    # Models on the same cards get the same answer, so two hundred need only a few lines.
-    alike = defaultdict(list)
-    for name, model in catalog.models.items():
-        places = frozenset(frozenset(d.cards) for d in model.deployments)
-        alike[places, model.settings.vram].append(name)
-    for names in alike.values():
-        company = set(partners[names[0]])
-        others = [name for name in partners[names[0]] if name not in names]
-        apart = [name for name in catalog.models if name not in company and name not in names]
-        line = f"{some_of(names)}: {_company(others, apart)}"
-        if len(names) > 1:
-            first = catalog.models[names[0]]
-            cards = " or ".join(",".join(d.cards) or "no card" for d in first.deployments)
-            # Only pairs have been compared, and a third may find no room.
-            is_sure = len(names) == 2 or not first.deployments[0].cards
-            several = "all at once" if is_sure else "several at once"
-            turns = several if names[1] in company else "one at a time"
-            line = f"{some_of(names)} (on {cards}, {turns}): {_company(others, apart)}"
-        yield from textwrap.wrap(
-            line, _width(), initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False
-        )
+def _peers_text(catalog: Catalog, peers: Peers) -> str:
+    who = some_of(peers.names)
+    if len(peers.names) > 1:
+        deployments = catalog.models[peers.names[0]].deployments
+        cards = " or ".join(",".join(d.cards) or "no card" for d in deployments)
+        # Only pairs have been compared, and a third model may find no room.
+        all_fit = len(peers.names) == 2 or not deployments[0].cards
+        together = "all at once" if all_fit else "several at once"
+        who += f" (on {cards}, {together if peers.share_cards else 'one at a time'})"
+    return textwrap.fill(
+        f"{who}: {_company(peers)}",
+        _width(),
+        initial_indent="  ",
+        subsequent_indent="      ",
+        break_on_hyphens=False,
+    )
 
 
-def _company(names: list[str], apart: list[str]) -> str:
-    if not names:
+def _company(peers: Peers) -> str:
+    if not peers.beside:
         return "with no other model"
-    if not apart and len(names) > 2:
+    if not peers.apart and len(peers.beside) > 2:
         return "with every other model"
-    if len(names) > 5 > len(apart):
-        return f"with every other model but {some_of(apart)}"
-    return f"with {some_of(names)}"
+    if len(peers.beside) > 5 > len(peers.apart):
+        return f"with every other model but {some_of(peers.apart)}"
+    return f"with {some_of(peers.beside)}"
 
 
 def _width() -> int:
     return min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 100
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,8 +1,11 @@
 """Options that several commands share."""
 
 import argparse
+import math
 import os
 from pathlib import Path
+
+from proxy.config.values import seconds
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
@@ -14,3 +17,14 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the configuration (default: $DEALER_CONFIG, or config.yaml)",
     )
+
+
+def duration_argument(text: str) -> float:
+    """Parse an option's value like 90s or 1h30m into seconds, as an argparse `type`."""
+    try:
+        value = float(seconds(text))
+    except ValueError:
+        value = 0
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration; write it like 90s or 1h30m")
+    return value

@@ -139,6 +139,8 @@ def explain(error: ErrorDetails) -> tuple[KeyPath, str]:
         return path, "this key is required"
     if error["type"] in ("too_short", "string_too_short"):
         return path, "this must not be empty"
+    if path[-1:] == ("preload",) and error["type"].startswith("bool"):
+        return path, "expected true, false or always"
     if error["type"] in _EXPECTED:
         return path, f"expected {_EXPECTED[error['type']]}"
     return path, error["msg"].removeprefix("Value error, ").replace("Input should", "it must")

@@ -144,6 +144,14 @@ URL_CHANGING = (
 REUSE_PORT = _switch("--reuse-port", "REUSE_PORT")
 OWNED = (HOST, PORT, ALIAS, SLOT_FOLDER, API_KEY, API_KEY_FILE, REUSE_PORT, *URL_CHANGING)
 
+# Every flag of the table above.
+KNOWN = (
+    *(value for value in list(globals().values()) if isinstance(value, Flag)),
+    *ROUTER,
+    *ROPE_SCALES,
+    *URL_CHANGING,
+)
+
 # Flags that leave the contents of the KV cache alone, without their dashes. Any other flag is
 # taken to change them, so that one which llama.cpp adds later can never cause a wrong restore.
 _CACHE_NEUTRAL = re.compile(

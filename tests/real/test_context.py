@@ -1,10 +1,17 @@
 """The context that is listed before a load, against what the real llama-server then reports."""
 
+import pytest
+
 from tests.support.dealer import eventually
 
 FLAGS = [
     "",
     "-c 0 -np 2",
+    "-np 2",
+    "-np 2 --fit off",
+    "--kv-unified-per-slot 512",
+    "--kv-unified-per-slot 512 -np 2 -c 4096",
+    "--kv-unified-per-slot 4096 -np 2 -c 4096",
     "-c 1000",
     "-c 4096 -np 3",
     "-c 1025 -np 5",
@@ -19,9 +26,14 @@ FLAGS = [
 ]
 
 
-def test_the_listed_context_is_the_real_one(dealer, llama_server, models):
-    tiny = f"{llama_server} -m {models}/tiny-llama.gguf -t 1 --no-warmup"
-    configured = {f"m{n}": {"groups": ["only"], "cmd": f"{tiny} {f}"} for n, f in enumerate(FLAGS)}
+@pytest.mark.parametrize(
+    ("build", "cases"),
+    [("llama_server", FLAGS), ("old_llama_server", FLAGS[:3])],
+    ids=["today", "9222"],
+)
+def test_the_listed_context_is_the_real_one(dealer, request, models, build, cases):
+    tiny = f"{request.getfixturevalue(build)} -m {models}/tiny-llama.gguf -t 1 --no-warmup"
+    configured = {f"m{n}": {"groups": ["only"], "cmd": f"{tiny} {f}"} for n, f in enumerate(cases)}
     dealer.start({"groups": {"only": {"cards": ["CPU0"]}}, "models": configured})
     listed = [entry["context_length"] for entry in dealer.get("/v1/models").json()["data"]]
     real = []
@@ -30,4 +42,4 @@ def test_the_listed_context_is_the_real_one(dealer, llama_server, models):
         eventually(lambda name=name: name in dealer.loaded())
         props = dealer.get(f"/props?model={name}").json()
         real.append(props["default_generation_settings"]["n_ctx"])
-    assert dict(zip(FLAGS, listed, strict=True)) == dict(zip(FLAGS, real, strict=True))
+    assert dict(zip(cases, listed, strict=True)) == dict(zip(cases, real, strict=True))

@@ -43,7 +43,7 @@ def test_a_bad_file_fails_with_one_message(machine):
 
 def test_three_models_on_two_cards_are_not_said_to_run_all_at_once(machine):
     groups = {name: {"cards": [f"CPU{n}"]} for n, name in enumerate("xy")}
-    models = {name: {"cmd": "llama-server", "groups": list(groups)} for name in "abc"}
+    models = {name: {"cmd": "llama-server -hf a/b", "groups": list(groups)} for name in "abc"}
     path = machine.write(json.dumps({"groups": groups, "models": models}))
     assert "a, b, c (on CPU0 or CPU1, several at once)" in machine.run("check", "-c", path)[1]
 
@@ -69,6 +69,7 @@ def test_vram_and_second_groups_let_models_run_together(machine):
     [
         ("pinned: true, preload: true", "", "every request for b will be refused"),
         ("preload: true", "preload: true", "b is preloaded, but needs the cards of preloaded a"),
+        ("groups: rows", "", "a: today's llama.cpp splits by row only"),
         ("vram: 40GiB", "", "a: its vram exceeds ROCm0's 32.0 GiB"),
         ("vram: 1GiB, groups: far", "", "a: vram has no effect on box:1"),
         ("groups: typo", "", "a: ROCm9 is not among this machine's cards"),
@@ -82,6 +83,7 @@ def test_warnings(machine, first, second, warning):
         groups:
           one: {{cards: [ROCm0]}}
           two: {{cards: [ROCm0, ROCm1]}}
+          rows: {{cards: [ROCm0], split: row}}
           far: {{cards: ["box:1"]}}
           typo: {{cards: [ROCm9]}}
         models:
@@ -128,6 +130,7 @@ def test_two_hundred_models_are_summed_up_in_a_few_lines(machine):
     ],
 )
 def test_secrets_are_masked(machine, model):
+    machine.setenv("LLAMA_ARG_HF_REPO", "a/b")
     if "INHERITED" in str(model):
         machine.setenv("INHERITED_TOKEN", SECRET)
     path = machine.write(json.dumps({"groups": {"g": {"cards": "CPU0"}}, "models": {"m": model}}))
@@ -138,7 +141,7 @@ def test_secrets_are_masked(machine, model):
 
 
 def test_ordinary_values_are_not_masked(machine):
-    command = "llama-server --image-max-tokens 64 --cache-type-k q8_0 --keep 5 -dev none"
+    command = "llama-server -hf a/b --image-max-tokens 64 --cache-type-k q8_0 --keep 5 -dev none"
     result = report(machine, f"models: {{m: {{cmd: {command}}}}}")
     assert result["models"]["m"]["deployments"][0]["command"] == f"{command} --alias m"
 
@@ -155,3 +158,35 @@ def test_ordinary_values_are_not_masked(machine):
 )
 def test_a_refusal_repeats_no_secret(machine, text):
     assert SECRET not in machine.refusal(text)
+
+
+def test_a_command_without_a_model_is_an_error_unless_a_wrapper_may_add_one(machine):
+    machine.install(name="start.sh")
+    path = machine.write("""
+        models:
+          forgot: {cmd: llama-server --ctx-size 512 --device none}
+          wrapped: {cmd: start.sh --device none}
+          preset: {cmd: llama-server --gpt-oss-20b-default --device none}
+    """)
+    status, output, _ = machine.run("check", "-c", path)
+    assert status == 1
+    assert "\nerror: forgot: the command names no model; add --model" in output
+    assert "has 1 error: 3 models" in output
+
+
+def test_virtual_cards_and_a_limit_on_an_unknown_card_get_warnings(machine):
+    machine.install()
+    machine.setenv("GGML_CUDA_DEVICES", "8")
+    text = "cards: {ROCm7: {vram: 1GiB}}\nmodels: {a: {cmd: llama-server -dev ROCm0}}"
+    virtual, unknown = report(machine, text)["warnings"]
+    assert virtual.startswith("GGML_CUDA_DEVICES gives one card several names")
+    assert unknown.startswith("`cards` names ROCm7")
+
+
+def test_thousands_of_like_models_are_compared_once(machine, monkeypatch):
+    compared = []
+    monkeypatch.setattr("proxy.tools.check.can_coexist", lambda *pair: not compared.append(pair))
+    models = {f"m{n}": {"url": f"http://box:{n + 1}"} for n in range(2000)}
+    status, output, _ = machine.run("check", "-c", machine.write(json.dumps({"models": models})))
+    assert (status, len(compared)) == (0, 1)
+    assert "and 1995 more (on no card, all at once)" in output

@@ -7,7 +7,8 @@ import yaml
 
 from proxy.catalog.build import load_catalog
 from proxy.config.json_schema import json_schema
-from proxy.errors import DealerError
+from proxy.errors import ApiError, DealerError
+from proxy.records import Priority
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = (ROOT / "config.example.yaml").read_text()
@@ -85,6 +86,23 @@ MISTAKES = [
     ("just text", "expected keys such as"),
     ("```yaml\n" + MODEL + "```", "remove the ``` lines"),
     ("listen:\N{NO-BREAK SPACE}80\n" + MODEL, "line 1 has a no-break space"),
+    (MODEL + "    priority: urgent", "line 4: models.a.priority: write low, normal or high"),
+    (MODEL + "    preload: sometimes", "line 4: models.a.preload: expected true, false or always"),
+    (MODEL + "    preload: always\n    ttl: 5", "would load it again"),
+    (MODEL + "    vram: lots", "line 4: models.a.vram: expected a size"),
+    (MODEL + "    prefill: {groups: g, min_token: 1}", "did you mean min_tokens?"),
+    (MODEL + "    prefill: {groups: g}", "models.a.prefill.groups.0: unknown group g"),
+    (GROUP + MODEL + "    groups: solo\n    prefill: {groups: solo}", "the model's own groups"),
+    (MODEL + "    url: http://box", "both together need `engine: other`"),
+    (MODEL + "      --pid ${PID}", "use it in stop_cmd"),
+    (MODEL + "      --connect", "past the proxy"),
+    ("models:\n  a: {url: 'http://box:${PORT}'}", "only a model with a cmd has"),
+    (MODEL + "default_model: aa", "line 4: default_model: unknown model aa; did you mean a?"),
+    (MODEL + "capture: 64", "add a unit"),
+    (MODEL + "api_keys: [{name: guest}]", "api_keys.0.key: this key is required"),
+    (MODEL + "api_keys: [{key: k, rol: use}]", "did you mean role?"),
+    (MODEL + "api_keys: [k, {key: k, role: use}]", "two entries have the same key"),
+    (MODEL + "cards: {ROCm0: {ram: 1GiB}}", "did you mean vram?"),
     ("models: \x07", "not valid YAML"),
 ]
 
@@ -151,6 +169,79 @@ def test_shorthands(machine):
     assert " ".join(catalog.names) == "3.10 env c x y 4 z bare high p q"
 
 
+NEW_KEYS = """
+default_model: claude-any
+capture: 64MiB
+api_keys: [plain, {name: guest, key: "${GUEST_KEY}", role: use, priority: low}]
+cards: {ROCm0: {vram: 28GiB}}
+groups: {a: {cards: ROCm0}, b: {cards: ROCm1, split: layer}}
+models:
+  qwen:
+    cmd: llama-server -m q
+    aliases: {"claude-*": , "gpt-[4]?*": , titles: {priority: low}}
+    priority: high
+    preload: always
+    groups: a
+    prefill: {groups: b, args: -ub 2048, min_tokens: 100}
+  small: {cmd: llama-server -m s -dev none, aliases: ["claude-haiku-*", claude-exact]}
+"""
+
+
+def test_keys_priorities_and_prefill(machine):
+    catalog = load_catalog(machine.write(NEW_KEYS), {"GUEST_KEY": "secret"})
+    plain, guest = catalog.config.api_keys
+    assert (plain.key, plain.name, plain.role, plain.priority) == ("plain", None, "admin", 0)
+    assert (guest.key, guest.name, guest.role, guest.priority) == ("secret", "guest", "use", -1)
+    assert "secret" not in repr(catalog.config)
+    assert catalog.config.capture == 64 << 20
+    priorities = [catalog.resolve(name)[0].priority for name in ("qwen", "titles", "small")]
+    assert priorities == [Priority.HIGH, Priority.LOW, None]
+    qwen = catalog.models["qwen"]
+    assert (qwen.settings.preload, qwen.prefill.min_tokens) == ("always", 100)
+    assert "-ub 2048 --device ROCm1 --split-mode layer" in " ".join(qwen.deployment("b").argv)
+    assert catalog.cards == ["ROCm0", "ROCm1"]
+
+
+def test_an_exact_name_wins_over_a_pattern_and_a_longer_pattern_over_a_shorter(machine):
+    catalog = load_catalog(machine.write(NEW_KEYS), {"GUEST_KEY": "secret"})
+    names = ["claude-opus", "claude-haiku-4", "claude-exact", "gpt-[4]?o", None, ""]
+    found = [catalog.resolve(name)[0].model.name for name in names]
+    assert found == ["qwen", "small", "small", "qwen", "qwen", "qwen"]
+    assert catalog.listed_names() == ["qwen", "small", "titles", "claude-exact"]
+    for mistyped in ("qwn", "gpt-4o", "Claude-opus"):
+        with pytest.raises(ApiError, match="unknown model"):
+            catalog.resolve(mistyped)
+    with pytest.raises(ApiError, match='needs a "model"'):
+        machine.load(MODEL).resolve(None)
+
+
+def test_only_the_environment_that_is_passed_in_counts(machine):
+    machine.setenv("DEALER_LISTEN", "1")
+    machine.setenv("SIZE", "1")
+    env = {"SIZE": "512", "HOME": "/there", "DEALER_TIMEOUTS__TURN": "9"}
+    catalog = load_catalog(machine.write(MODEL + "      -m ~/m -c $SIZE"), env)
+    (deployment,) = catalog.models["a"].deployments
+    assert (catalog.config.listen, catalog.config.timeouts.turn) == ("127.0.0.1:8080", 9)
+    assert deployment.argv[1:5] == ("-m", "/there/m", "-c", "512")
+    assert deployment.environment() == {"SIZE": "512", "HOME": "/there"}
+
+
+def test_a_server_that_we_start_may_be_reached_at_its_own_address(machine):
+    text = """
+        groups: {x: {cards: CPU0}, y: {cards: CPU1}}
+        models:
+          tts: {engine: other, groups: [], cmd: "tts ${PORT}", url: "http://127.0.0.5:${PORT}"}
+          blue: {engine: other, groups: x, cmd: start blue, url: "http://box:9000",
+                 stop_cmd: "release ${PID}"}
+          green: {engine: other, groups: x, cmd: start green, url: "http://box:9000"}
+    """
+    tts, blue, _ = machine.load(text).models.values()
+    assert (tts.is_remote, tts.settings.url) == (False, "http://127.0.0.5:${PORT}")
+    assert (blue.deployments[0].argv, blue.stop_argv) == (("start", "blue"), ("release", "${PID}"))
+    side_by_side = text.replace("groups: x, cmd: start green", "groups: y, cmd: start green")
+    assert "blue listens at box:9000 too" in machine.refusal(side_by_side)
+
+
 def test_the_published_schema_is_current(machine):
     published = (ROOT / "config.schema.json").read_text()
     assert machine.run("check", "--schema")[1] == published, "llama-dealer check --schema > it"
@@ -161,7 +252,9 @@ def as_an_editor_sees(text):
     return json.loads(json.dumps(yaml.safe_load(text)))
 
 
-@pytest.mark.parametrize("text", [EXAMPLE, SHORTHANDS], ids=["example", "shorthands"])
+@pytest.mark.parametrize(
+    "text", [EXAMPLE, SHORTHANDS, NEW_KEYS], ids=["example", "shorthands", "keys"]
+)
 def test_the_schema_accepts_what_the_reader_does(text):
     jsonschema.validate(as_an_editor_sees(text), json_schema())
 
@@ -198,10 +291,10 @@ def test_anchors_merge(machine):
 
 def test_unreadable_files(machine):
     with pytest.raises(DealerError, match=r"cannot read.*--config"):
-        load_catalog(machine.folder / "absent.yaml")
+        load_catalog(machine.folder / "absent.yaml", {})
     (path := machine.folder / "wide.yaml").write_text(MODEL, "utf-16")
     with pytest.raises(DealerError, match="save it as UTF-8"):
-        load_catalog(path)
+        load_catalog(path, {})
 
 
 def test_variables_override_the_file_and_do_not_reach_a_backend(machine):

@@ -8,10 +8,11 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 FROM python AS build
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml constraints.txt README.md /src/
+COPY grafana /src/grafana
 COPY proxy /src/proxy
 RUN python3 -m venv /opt/llama-dealer \
-    && /opt/llama-dealer/bin/pip install --no-cache-dir /src
+    && /opt/llama-dealer/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
 
 FROM python
 COPY --from=build /opt/llama-dealer /opt/llama-dealer

@@ -28,28 +28,14 @@ services:
       - ${LLAMA_BUILD_DIR:-no-build}:/opt/llama:ro
 
   prometheus:
-    image: prom/prometheus:v3.5.0
-    restart: unless-stopped
+    extends: {file: monitoring.yaml, service: prometheus}
     ports:
       - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
-    secrets: [api_key]
-    volumes:
-      - ./prometheus:/etc/prometheus:ro
-      - prometheus:/prometheus
 
   grafana:
-    image: grafana/grafana:12.1.0
-    restart: unless-stopped
+    extends: {file: monitoring.yaml, service: grafana}
     ports:
       - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
-    environment:
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set it in .env, as in .env.example}
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/llama-dealer.json
-    volumes:
-      - ./provisioning/datasources:/etc/grafana/provisioning/datasources:ro
-      - ./provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
-      - ./dashboards:/etc/grafana/dashboards:ro
-      - grafana:/var/lib/grafana
 
 secrets:
   api_key:

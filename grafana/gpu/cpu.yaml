@@ -1,6 +1,6 @@
 services:
   dealer:
     build:
-      context: ../..
+      context: ${SOURCE_DIR:-../..}
       args:
         LLAMA_TAG: server

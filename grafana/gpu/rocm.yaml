@@ -1,7 +1,7 @@
 services:
   dealer:
     build:
-      context: ../..
+      context: ${SOURCE_DIR:-../..}
       args:
         LLAMA_TAG: server-rocm
     devices: [/dev/kfd, /dev/dri]

@@ -4,30 +4,31 @@ import json
 import os
 import shutil
 import subprocess
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import yaml
 
+from proxy.cli import grafana as grafana_command
 from proxy.config.schema import Timeouts
 from proxy.paths import cache_folder
-from proxy.tools.demo.conda import install
+from proxy.tools.demo.fetch import install_from_conda
 from tests.support.grafana import GRAFANA
 
 COMPOSE_VERSION = "5.5.1"
-COMPOSE_PREFIX = cache_folder() / "tests" / f"docker-compose-{COMPOSE_VERSION}"
+COMPOSE_PREFIX = cache_folder(os.environ) / "tests" / f"docker-compose-{COMPOSE_VERSION}"
 FILLED_IN = {"DEALER_API_KEY": "the-key", "GRAFANA_PASSWORD": "the-password", "RENDER_GID": "109"}
 
 
 @pytest.fixture
 def compose(tmp_path):
     """Runs `docker compose config` on a copy of .env.example, with these variables on top."""
-    install(f"docker-compose =={COMPOSE_VERSION}", COMPOSE_PREFIX)
+    install_from_conda(f"docker-compose =={COMPOSE_VERSION}", COMPOSE_PREFIX)
     env_file = shutil.copy(GRAFANA / ".env.example", tmp_path / ".env")
     command = [COMPOSE_PREFIX / "bin/docker-compose", "--env-file", env_file]
-    return lambda **variables: subprocess.run(
-        [*command, "config", "--format", "json"],
-        cwd=GRAFANA,
+    return lambda file=GRAFANA / "compose.yaml", **variables: subprocess.run(
+        [*command, "--file", file, "config", "--format", "json"],
         env={"PATH": os.defpath, "HOME": str(tmp_path), **variables},
         capture_output=True,
         text=True,
@@ -69,7 +70,9 @@ def test_one_variable_picks_the_image_and_the_devices(compose, gpu, tag, devices
     assert Path(dealer["build"]["context"]) == GRAFANA.parent
     assert [device["source"] for device in dealer.get("devices", [])] == devices
     assert dealer.get("group_add") == (["109"] if devices else None)
-    assert ("nvidia" in json.dumps(dealer.get("deploy"))) == (gpu == "cuda")
+    assert (
+        ("nvidia" in json.dumps(dealer.get("deploy"))) == (gpu == "cuda") == ("shm_size" in dealer)
+    )
 
 
 @pytest.mark.parametrize("variable", FILLED_IN)
@@ -93,8 +96,33 @@ def test_prometheus_scrapes_the_proxy_with_the_proxys_key(compose):
     [secret] = prometheus["secrets"]
     assert job["static_configs"] == [{"targets": [f"dealer:{dealer['ports'][0]['target']}"]}]
     assert job["authorization"]["credentials_file"] == secret["target"]
+    assert secret["mode"] == "0444"
     key = FILLED_IN[project["secrets"][secret["source"]]["environment"]]
     assert dealer["environment"]["DEALER_API_KEYS"] == key
+
+
+def test_a_written_out_folder_watches_a_proxy_on_the_host_or_builds_one(compose, tmp_path):
+    folder = tmp_path / "written"
+    grafana_command.run(Namespace(folder=folder, force=False))
+    services = project_of(compose(folder / "compose.host.yaml", **FILLED_IN))["services"]
+    assert {name: s["network_mode"] for name, s in services.items()} == {
+        "prometheus": "host",
+        "grafana": "host",
+    }
+    flags = dict(flag.split("=") for flag in services["prometheus"]["command"])
+    settings = host_path(services["prometheus"], flags["--config.file"])
+    assert settings.is_relative_to(folder)
+    [job] = yaml.safe_load(settings.read_text())["scrape_configs"]
+    assert job["static_configs"] == [{"targets": ["127.0.0.1:8080"]}]
+
+    sources = "/etc/grafana/provisioning/datasources/prometheus.yaml"
+    [source] = yaml.safe_load(host_path(services["grafana"], sources).read_text())["datasources"]
+    [(name, address)] = (entry.split("=") for entry in services["grafana"]["extra_hosts"])
+    assert source["url"].replace(name, address) == f"http://{flags['--web.listen-address']}"
+    assert address == services["grafana"]["environment"]["GF_SERVER_HTTP_ADDR"] == "127.0.0.1"
+
+    whole = project_of(compose(folder / "compose.yaml", **FILLED_IN, SOURCE_DIR="/srv/source"))
+    assert whole["services"]["dealer"]["build"]["context"] == "/srv/source"
 
 
 def test_grafana_finds_its_dashboard(compose):

@@ -2,34 +2,40 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test llama lint quick chaos bench
+.PHONY: help demo test quick lint venv llama downloads chaos bench
 
 help:
 	@echo "make demo    serve three small models on the CPU (ARGS='--port 8081' passes options)"
-	@echo "make test    ruff, mypy and every test"
-	@echo "make llama   compile the llama.cpp that the tests use, once (LLAMA_CPP_BIN names your own)"
+	@echo "make test    ruff, mypy and every test; the first run compiles llama.cpp"
 	@echo "make quick   the unit tests only"
+	@echo "make llama   compile the llama.cpp that the tests use (LLAMA_CPP_BIN names your own)"
 	@echo "make chaos   100,000 requests against failing backends"
 	@echo "make bench   the benchmarks"
 
 demo: $(VENV)/demo.installed
 	@$(BIN)/llama-dealer demo $(ARGS)
 
-test: lint llama
+test: lint llama downloads
 	$(BIN)/pytest $(ARGS)
 
-llama: $(VENV)/dev.installed
-	@$(BIN)/python -m tests.support.llama_build
+quick: venv
+	$(BIN)/pytest tests/unit $(ARGS)
 
-lint: $(VENV)/dev.installed
+lint: venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-quick: $(VENV)/dev.installed
-	$(BIN)/pytest tests/unit $(ARGS)
+venv: $(VENV)/dev.installed
 
-chaos: $(VENV)/dev.installed
+# These two keep what they make in the cache folder, and do nothing the next time.
+llama: venv
+	@$(BIN)/python -m tests.support.llama_build
+
+downloads: venv
+	@$(BIN)/python -m tests.support.downloads
+
+chaos: venv
 	CHAOS_REQUESTS=100000 $(BIN)/pytest tests/process/test_chaos.py $(ARGS)
 
 bench: llama

@@ -9,15 +9,12 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import sync_playwright
 
-from proxy.paths import cache_folder
-from proxy.tools.demo.fetch import install_llama_server
+from tests.support import downloads
 from tests.support.dealer import eventually, free_port
 from tests.support.llama_build import bin_folder
-from tests.support.models import kept_models
 from tests.support.programs import lacking, need
 
 # Read at import, before any test points XDG_CACHE_HOME at a scratch folder.
-CACHE = cache_folder(os.environ)
 LLAMA_BIN = bin_folder(os.environ)
 
 
@@ -33,12 +30,12 @@ def llama_server():
 @pytest.fixture(scope="session")
 def old_llama_server():
     """Conda-forge's build 9222, with Vulkan and without RPC."""
-    return install_llama_server(CACHE / "demo")
+    return downloads.old_llama_server()
 
 
 @pytest.fixture(scope="session")
 def models():
-    return kept_models(CACHE / "tests")
+    return downloads.models()
 
 
 @pytest.fixture
@@ -85,3 +82,18 @@ def vulkan_env(old_llama_server):
 def browser():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=need("chromium"))
+
+
+@pytest.fixture
+def offline_env(tmp_path):
+    """A clean environment for a client: an empty HOME, and no way to any host but this one.
+
+    Requests for other hosts go to an HTTP proxy on a port that is reserved here and never opened.
+    """
+    (tmp_path / "home").mkdir()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        routes = {"http_proxy": nowhere, "https_proxy": nowhere, "no_proxy": "127.0.0.1"}
+        routes |= {name.upper(): value for name, value in routes.items()}
+        yield {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "home"), **routes}

@@ -17,7 +17,7 @@ ENDLESS = HELLO | {"max_tokens": 30_000, "ignore_eos": True}
 @pytest.fixture
 def start(dealer, llama_server, models):
     def start(weights=models / "tiny-llama.gguf", **timeouts):
-        cmd = f"{llama_server} -m {weights} -c 8192 -t 1 --device none"
+        cmd = f"{llama_server} -m {weights} -c 32768 -t 1 --device none"
         dealer.start({"models": {"a": {"cmd": cmd}}, "timeouts": timeouts})
 
     return start
@@ -62,21 +62,22 @@ def test_a_frozen_backend_fails_its_request_and_is_replaced(dealer, start):
     assert dealer.post(CHAT, HELLO).status == 200
 
 
-def test_text_that_the_server_holds_back_is_no_stall(dealer, start, models):
+def test_text_that_the_server_holds_back_is_no_stall(dealer, start):
     """It holds back a possible stop word, as it does a tool call that it cannot parse yet."""
-    start(models / "smol-q4.gguf", stall=1.5, stop=0.2)
-    held_back = {"grammar": 'root ::= "b" "~"+', "stop": ["~" * 200_000], "stream": True}
+    start(stall=1.5, batch=1.5, stop=0.2)
+    held_back = {"logit_bias": [["~", 100]], "stop": ["~" * 30_000], "stream": True}
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(dealer.post, CHAT, ENDLESS | held_back)
-        eventually(lambda: dealer.metric("dealer_live_tokens_per_second") is not None)
+        eventually(lambda: dealer.metric("dealer_running_requests"))
         assert not wait([reply], timeout=4).done
         send_to_backend(dealer, signal.SIGSTOP)
         assert b"a stalled" in reply.result().data
 
 
-def test_layers_kept_off_the_cards_do_not_count_as_on_gpu(dealer, llama_server, models, vulkan_env):
+def test_layers_kept_off_the_cards_do_not_count_as_on_gpu(dealer, llama_server, models, rpc_cards):
     """Where it sees cards, llama-server logs them as offloaded all the same."""
     cmd = f"{llama_server} -m {models}/tiny-llama.gguf -c 512 -t 1 --device none -ngl 99 -lv 4"
-    dealer.start({"models": {"a": {"cmd": cmd}}}, vulkan_env).post(CHAT, HELLO)
+    cmd += f" --rpc {rpc_cards[0]}"
+    dealer.start({"models": {"a": {"cmd": cmd}}}).post(CHAT, HELLO)
     eventually(lambda: dealer.metric("dealer_model_layers"))
     assert dealer.metric("dealer_gpu_layers") == 0

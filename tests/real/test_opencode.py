@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import downloads
 from tests.support.dealer import STANDIN, eventually
 from tests.support.programs import need
 
@@ -28,7 +29,7 @@ class Project:
         self.home = home
         self.folder = dealer.folder / "project"
         self.folder.mkdir()
-        self.program = need("opencode", "opencode-ai from npm")
+        self.program = downloads.agent("opencode")
         need("rg", "ripgrep")
 
     def serve(self, models, **config):

@@ -94,7 +94,7 @@ def _step(doing: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise DealerError(
             f"the demo needs its extra packages ({error.name} is missing); "
-            "in a clone of llama-dealer, run `make demo` or `pip install '.[demo]'`"
+            "in a clone of llama-dealer, run `make demo` or `uv tool install '.[demo]'`"
         ) from None
     except Exception as error:  # the download libraries' errors have no common base
         raise DealerError(f"failed while {doing}: {error}") from error

@@ -38,7 +38,7 @@ def test_it_has_every_file_of_the_package(installed):
         return {path.relative_to(package) for path in found if path.is_file()}
 
     [package] = installed.glob("tools/llama-dealer/lib/python*/site-packages/proxy")
-    assert files(package) == files(CHECKOUT / "proxy")
+    assert files(package) >= files(CHECKOUT / "proxy")
 
 
 def test_it_runs_the_main_job(dealer, installed, llama_server, models, rpc_cards):
@@ -57,6 +57,12 @@ def test_no_command_needs_an_extra_to_start(dealer):
     for command in COMMANDS:
         result = dealer.run(command, "--help")
         assert result.returncode == 0, result.stderr
+
+
+def test_it_writes_out_the_grafana_folder(dealer, tmp_path):
+    assert dealer.run("grafana", tmp_path / "out").returncode == 0
+    for name in ("dashboards/llama-dealer.json", ".env.example"):
+        assert (tmp_path / "out" / name).read_text() == (CHECKOUT / "grafana" / name).read_text()
 
 
 def test_the_demo_names_the_extra_that_it_lacks(dealer):

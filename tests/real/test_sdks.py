@@ -162,7 +162,10 @@ def test_responses(dealer, client, stream):
         reply = client.responses.create(
             model="org/chat", input="Hello", max_output_tokens=5, stream=stream
         )
-        reply = list(reply)[-1].response if stream else reply
+        if stream:
+            last = list(reply)[-1]
+            reply = last.response
+            expected.update({key: last.timings[key] for key in ("prompt_ms", "predicted_ms")})
         cached = reply.usage.input_tokens_details.cached_tokens
         expected.update(predicted_n=5, cache_n=cached, prompt_n=reply.usage.input_tokens - cached)
     assert len(reply.output_text.split()) == reply.usage.output_tokens == 5

@@ -102,7 +102,10 @@ PARALLEL = _flag("--parallel -np", "N_PARALLEL")
 KV_UNIFIED = _switch("--kv-unified -kvu", "KV_UNIFIED", off="--no-kv-unified -no-kvu")
 KV_PER_SLOT = _flag("--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT")
 OVERRIDE_KV = _flag("--override-kv")
-ROPE_SCALES = (_flag("--rope-scale", "ROPE_SCALE"), _flag("--rope-freq-scale", "ROPE_FREQ_SCALE"))
+ROPE_SCALING = _flag("--rope-scaling", "ROPE_SCALING_TYPE")
+ROPE_SCALE = _flag("--rope-scale", "ROPE_SCALE")
+ROPE_FREQUENCY_SCALE = _flag("--rope-freq-scale", "ROPE_FREQ_SCALE")
+YARN_CONTEXT = _flag("--yarn-orig-ctx", "YARN_ORIG_CTX")
 MICROBATCH = _flag("--ubatch-size -ub", "UBATCH")
 FLASH_ATTENTION = _flag("--flash-attn -fa", "FLASH_ATTN")
 KEY_TYPE = _flag("--cache-type-k -ctk", "CACHE_TYPE_K")
@@ -148,7 +151,6 @@ OWNED = (HOST, PORT, ALIAS, SLOT_FOLDER, API_KEY, API_KEY_FILE, REUSE_PORT, *URL
 KNOWN = (
     *(value for value in list(globals().values()) if isinstance(value, Flag)),
     *ROUTER,
-    *ROPE_SCALES,
     *URL_CHANGING,
 )
 

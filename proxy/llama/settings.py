@@ -53,6 +53,9 @@ def context_per_slot(
 
     Where builds differ and there is no `help` to tell which this is, the smaller answer is given.
     """
+    # Build 9222 divides the trained length among the slots, and never exceeds it. Builds that have
+    # --kv-unified-per-slot give it to each slot, as part of fitting, and extend it under YaRN.
+    is_recent = help is not None and help.knows(flags.KV_PER_SLOT)
     overrides = ",".join(line.values(flags.OVERRIDE_KV))
     if overridden := re.search(r"\w\.context_length=int:(\d+)", overrides):
         trained = int(overridden[1])
@@ -65,20 +68,31 @@ def context_per_slot(
         whole = asked
     elif not trained:
         return None
-    # Build 9222 divides the trained length among the slots. Builds that have
-    # --kv-unified-per-slot give it to each, as part of fitting.
-    elif fits_itself(line) and help and help.knows(flags.KV_PER_SLOT):
+    elif is_recent and fits_itself(line):
         whole = trained * parts
     else:
         whole = trained
     tokens = padded(padded(whole) // parts)
     tokens = min(tokens, per_slot or tokens)
-    if trained and tokens > trained:
-        is_scaled = line.has(*flags.ROPE_SCALES)
-        return Context(trained, "some forks allow more with RoPE scaling" if is_scaled else None)
+    limit = (is_recent and _yarn_context(line)) or trained
+    if limit and tokens > limit:
+        may_be_more = limit == trained and line.has(flags.ROPE_SCALE, flags.ROPE_FREQUENCY_SCALE)
+        return Context(limit, "recent builds allow more with YaRN scaling" if may_be_more else None)
     if asked is None and fits_itself(line) and not runs_on_cpu(line):
         return Context(tokens, "without --ctx-size, llama.cpp lowers it until the model fits")
     return Context(tokens, None if trained else "the model may have been trained for less")
+
+
+def _yarn_context(line: CommandLine) -> int | None:
+    """Return the length that YaRN scaling gives a model, if the command states it in full."""
+    original, scale = line.number(flags.YARN_CONTEXT), line.get(flags.ROPE_SCALE) or ""
+    if (
+        line.get(flags.ROPE_SCALING) == "yarn"
+        and original
+        and re.fullmatch(r"\d{1,4}(\.\d+)?", scale)
+    ):
+        return int(original * float(scale))
+    return None
 
 
 def cards_in_use(line: CommandLine, devices: Sequence[str]) -> list[str]:

@@ -123,7 +123,7 @@ def test_an_rpc_server_in_config_ini_is_claimed(tmp_path, env, llama_server, mod
 def test_a_projector_loads_on_an_rpc_card(tmp_path, env, llama_server, models, rpc_cards):
     command = f"{llama_server} -m {models}/tiny-llama.gguf -mm {models}/tiny-mmproj.gguf {QUICK}"
     deployment = deployment_of(tmp_path, env, command, {"cards": rpc_cards[:1]})
-    assert "CLIP using RPC0" in load_log(deployment)
+    assert "mtmd_backends: using RPC0" in load_log(deployment)
 
 
 @pytest.mark.parametrize("form", ["llama-server", "llama serve", "nice -n 1 my-fork"])

@@ -141,7 +141,7 @@ def test_secrets_are_masked(machine, model):
 
 
 def test_ordinary_values_are_not_masked(machine):
-    command = "llama-server -hf a/b --image-max-tokens 64 --cache-type-k q8_0 --keep 5 -dev none"
+    command = "llama-server -m a --image-max-tokens 64 --cache-type-k q8_0 --keep 5 -dev none"
     result = report(machine, f"models: {{m: {{cmd: {command}}}}}")
     assert result["models"]["m"]["deployments"][0]["command"] == f"{command} --alias m"
 

@@ -321,6 +321,7 @@ def test_addresses_that_need_no_key(machine, extra):
 
 def test_every_example_in_the_manual_is_valid(machine):
     machine.setenv("LLM_KEY", "k")
+    machine.setenv("GUEST_KEY", "g")
     page = (ROOT / "docs/configuration.md").read_text()
     examples = [part.partition("```")[0] for part in page.split("```yaml\n")[1:]]
     assert len(examples) > 5
@@ -331,5 +332,6 @@ def test_every_example_in_the_manual_is_valid(machine):
 
 def test_the_manual_names_every_key():
     page, schema = (ROOT / "docs/configuration.md").read_text(), json_schema()
-    sections = [schema, *(schema["$defs"][s] for s in ("ModelSettings", "Group", "GroupChoice"))]
+    names = ("ModelSettings", "Group", "GroupChoice", "PrefillSettings", "ApiKey")
+    sections = [schema, *(schema["$defs"][name] for name in names)]
     assert [key for part in sections for key in part["properties"] if f"`{key}`" not in page] == []

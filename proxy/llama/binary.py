@@ -62,12 +62,14 @@ def may_ask(line: CommandLine) -> bool:
     """Return whether it is safe to run the command's program with --help.
 
     A wrapper script that ignores its arguments would load its model on cards that nobody has
-    claimed. So a script is asked only if it has llama.cpp's name; a compiled program always is.
+    claimed. So a command is asked only if it has llama.cpp's name, or starts a compiled program.
     """
     if line.barrier:
         return False
+    if line.names_llama_server:
+        return True
     program = find_program(line.program, line.env)
-    return line.names_llama_server or (program is not None and is_compiled(program))
+    return program is not None and is_compiled(program) and not line.has_wrapper
 
 
 def read_help(line: CommandLine) -> Help | None:

@@ -257,6 +257,11 @@ class CommandLine:
         return _server_name_end(self.launcher) is not None
 
     @property
+    def has_wrapper(self) -> bool:
+        """Whether anything but numactl, env and their like stands before the program."""
+        return not all(map(_is_prefix_word, self.launcher[: self.launcher.index(self.program)]))
+
+    @property
     def barrier(self) -> str | None:
         """A program in the launcher that the proxy's flags or socket would not get through."""
         names = [Path(word).name for word in self.launcher]

@@ -151,6 +151,7 @@ def test_one_card_under_two_names_has_one_owner(machine):
 def test_a_wrapper_script_is_not_run_to_find_cards(machine):
     machine.install(name="start.sh")
     assert claims(machine, "start.sh", "llama-server -dev ROCm1") == ["ROCm1", "ROCm1"]
+    assert claims(machine, "start.sh /bin/true") == ["all"]
     assert not (machine.folder / "start.sh.ran").exists()
 
 

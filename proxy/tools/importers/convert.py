@@ -1,21 +1,24 @@
-"""Converts a file, then reads the result back to make sure of it and to compare the two."""
+"""Converts a file, checks the result as `check` would, and keeps the models running as they ran."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from proxy.catalog.build import build_catalog
-from proxy.catalog.models import Catalog
-from proxy.catalog.specs import card_sizes_of, specs_of
+from proxy.catalog.models import Catalog, Model
+from proxy.catalog.preflight import find_errors
 from proxy.config.document import Document
 from proxy.config.load import ConfigFile, explain, read_config, read_text
+from proxy.config.schema import AUTO
+from proxy.config.shell import split_command, take_assignments
 from proxy.errors import DealerError, KeyPath, SettingError
-from proxy.scheduler.placement import can_coexist
+from proxy.gpu.sensors import match_family
+from proxy.llama import flags, settings
+from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, visible_ids
+from proxy.llama.flags import CommandLine
 from proxy.text import some_of
 from proxy.tools.importers.draft import Draft
 from proxy.tools.importers.llama_swap import convert_swap
@@ -23,49 +26,49 @@ from proxy.tools.importers.preset import convert_preset, is_preset
 from proxy.tools.importers.swap_file import SwapDocument
 from proxy.tools.importers.swap_macros import VARIABLE
 
-_STAND_IN = "http://unset"  # passes as a key, a path and a url
+_PLACEHOLDER = "http://unset"  # for a variable that is not set; it passes as a key, path and url
+_MOST_NAMED = 12
+# For each family of cards, the variables that select them. The first can replace them all.
+_SELECTING = {
+    "CUDA": ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    "ROCm": ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+}
 
 
-def convert(path: Path) -> Draft:
+def convert(path: Path, env: Mapping[str, str], program: str = "llama-server") -> Draft:
+    """Return the file as our configuration. A preset's models run `program`. Blocks."""
     text = read_text(path)
-    variables = dict.fromkeys(VARIABLE.findall(re.sub(r"(?m)^\s*#.*", "", text)))
-    unset = [name for name in variables if name not in os.environ]
-    with _environment(VARIABLE.findall(text)):
-        if is_preset(path, text):
-            draft = convert_preset(path, text)
-        else:
-            document = SwapDocument(text)
-            with ConfigFile(path, document).locating():
-                draft = convert_swap(document.read())
-        catalog = _read_back(draft)
-    _compare(draft, catalog)
+    used = dict.fromkeys(VARIABLE.findall(re.sub(r"(?m)^\s*#.*", "", text)))
+    unset = [name for name in used if name not in env]
+    # The file must be readable where its secrets are not set, and apart from DEALER_ settings.
+    own = {k: v for k, v in env.items() if k in used or not k.startswith("DEALER_")}
+    env = dict.fromkeys(VARIABLE.findall(text), _PLACEHOLDER) | own
+    if is_preset(path, text):
+        draft = convert_preset(path, text, program, env)
+    else:
+        document = SwapDocument(text, env)
+        with ConfigFile(path, env, document).locating():
+            draft = convert_swap(document.read(), env)
+    catalog = _read_back(draft, env)
+    llamas = [model for model in catalog.models.values() if model.settings.is_llama]
+    for model in llamas:
+        _keep_fitting(draft, catalog, model)
+        _resolve_mask(draft, model, env)
+        for problem in find_errors(model.deployments[0]):
+            draft.note(model.name, model.secrets.mask(f"`check` will refuse it: {problem}"))
+    _keep_together(draft, _read_back(draft, env))
+    _read_back(draft, env)
     for name in unset:
         draft.note(name, "not set here; `check` and `serve` need it in their environment")
     return draft
 
 
-@contextmanager
-def _environment(wanted: list[str]) -> Iterator[None]:
-    """Lets the file be read where its secrets are not set, and apart from DEALER_ settings."""
-    before = dict(os.environ)
-    for name in before:
-        if name.startswith("DEALER_"):
-            del os.environ[name]
-    for name in wanted:
-        os.environ.setdefault(name, before.get(name, _STAND_IN))
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
-def _read_back(draft: Draft) -> Catalog:
-    """Takes out whatever `check` would refuse."""
+def _read_back(draft: Draft, env: Mapping[str, str]) -> Catalog:
+    """Load the draft, taking out of it each model or pool that makes it invalid."""
     while draft.models:
         _prune_pools(draft)
         try:
-            return build_catalog(read_config(Document(draft.render())))
+            return build_catalog(read_config(Document(draft.render(), env)), env)
         except SettingError as error:
             _reject(draft, error.path, str(error))
         except ValidationError as error:
@@ -74,7 +77,7 @@ def _read_back(draft: Draft) -> Catalog:
 
 
 def _prune_pools(draft: Draft) -> None:
-    known = draft.holders()
+    known = draft.model_by_name()
     pools = draft.settings.get("pools", {})
     for name, members in list(pools.items()):
         pools[name] = [member for member in members if member in known]
@@ -96,33 +99,112 @@ def _reject(draft: Draft, path: KeyPath, message: str) -> None:
     draft.note(name, f"left out, because of its {where or 'settings'}: {message}")
 
 
-def _compare(draft: Draft, catalog: Catalog) -> None:
-    specs, sizes = specs_of(catalog), card_sizes_of(catalog)
-    local = [name for name, model in catalog.models.items() if not model.settings.url]
+def _keep_fitting(draft: Draft, catalog: Catalog, model: Model) -> None:
+    """Write out llama.cpp's default of fitting a model to its cards, which the proxy turns off."""
+    deployment, command = model.deployments[0], draft.models[model.name]["cmd"]
+    words = split_command(command, catalog.config.fragments, catalog.env)
+    final = deployment.command_line()
+    written = CommandLine(take_assignments(words)[1], final.env, final.ini)
+    if settings.chooses_offload(written) or settings.runs_on_cpu(final):
+        return
+    if deployment.help and not deployment.help.knows(flags.FIT):
+        draft.note(model.name, "it gets --n-gpu-layers all; state a number if it does not fit so")
+    elif settings.fits_itself(written):
+        lines = command.rstrip("\n").split("\n")
+        if len(lines) == 1 and "#" not in command:
+            draft.models[model.name]["cmd"] = f"{lines[0]} --fit on"
+        else:
+            indent = lines[-1].removesuffix(lines[-1].lstrip())
+            draft.models[model.name]["cmd"] = "\n".join([*lines, f"{indent}--fit on\n"])
+
+
+def _resolve_mask(draft: Draft, model: Model, env: Mapping[str, str]) -> None:
+    """Rewrite a mask that the catalog cannot read, such as one by UUID, if the driver can."""
+    if not _has_unreadable_mask(model):
+        return
+    own = draft.models[model.name].get("env", {})
+    its_env = {**env, **model.settings.env}
+    for family, variables in _SELECTING.items():
+        ours, its = match_family(family, env, ()), match_family(family, its_env, ())
+        # A mask counts the driver's cards, of which the proxy's own mask may show only some.
+        ids = visible_ids(family, env) or [name.removeprefix(family) for name in ours]
+        id_at = {card.address: id_ for card, id_ in zip(ours.values(), ids, strict=False)}
+        mask = [id_at[card.address] for card in its.values() if card.address in id_at]
+        replaced = [name for name in variables if name in own]
+        is_complete = len(ours) == len(ids) and len(mask) == len(
+            visible_ids(family, its_env) or ids
+        )
+        if mask and replaced and is_complete:
+            kept = {name: value for name, value in own.items() if name not in replaced}
+            draft.models[model.name]["env"] = kept | {variables[0]: ",".join(mask)}
+            draft.note(
+                model.name,
+                "its mask now names the same cards by the driver's numbers; "
+                "look at it again if you add or move a card",
+            )
+            return
+    draft.note(model.name, f"it claims every card, since {model.deployments[0].warning}")
+
+
+def _has_unreadable_mask(model: Model) -> bool:
+    deployment = model.deployments[0]
+    return bool(deployment.warning) and any(name in deployment.env for name in MASK_VARIABLES)
+
+
+def _keep_together(draft: Draft, catalog: Catalog) -> None:
+    """Let models that ran together share their cards, and note where that differs from before."""
+    local = {name: m for name, m in catalog.models.items() if not m.settings.is_remote}
+    cards = {name: set(model.deployments[0].cards) for name, model in local.items()}
+    measurable = {
+        name
+        for name, model in local.items()
+        if model.settings.is_llama and ALL_CARDS not in cards[name]
+        if not _has_unreadable_mask(model)
+    }
+    rivals = {a: {b for b in local if a != b and cards[a] & cards[b]} for a in local}
+    companions = {a: {b for b in local if a != b and draft.ran_together(a, b)} for a in local}
+    sharing = {name for name in measurable if rivals[name] & companions[name] & measurable}
     parted, joined = defaultdict(list), []
-    for name in local:
-        blocked = {n for n in local if n != name and not can_coexist(specs[name], specs[n], sizes)}
-        before = {n for n in local if n != name and draft.ran_together(name, n)}
-        if blocked & before:
-            parted[catalog.models[name].deployments[0].cards].append(name)
-        if len(blocked | before) < len(local) - 1:
+    for name, model in local.items():
+        blocked = rivals[name] - sharing if name in sharing else rivals[name]
+        if name in sharing:
+            draft.models[name]["vram"] = AUTO
+        if blocked & companions[name]:
+            parted[model.deployments[0].cards].append(name)
+        if len(blocked | companions[name]) < len(local) - 1:
             joined.append(name)
         if name in draft.persistent:
-            if blocked or "ttl" in draft.models[name]:
-                reason = f"block {some_of(sorted(blocked))}" if blocked else "undo its ttl"
-                draft.note(name, f"persistent is dropped, since `pinned: true` would {reason}")
-            else:
-                draft.models[name]["pinned"] = True
-    for cards, names in parted.items():
+            _pin_if_harmless(draft, name, rivals[name])
+    if sharing:
         draft.note(
-            f"{some_of(names, most=12)} (on {','.join(cards)})",
+            some_of([name for name in local if name in sharing], _MOST_NAMED),
+            f"{draft.source} ran these beside others on the same cards, so they got `vram: auto` "
+            "and share while they fit. One that has `--fit on` and no --ctx-size fills its cards, "
+            "and takes turns until you give it a --ctx-size",
+        )
+    for shared, names in parted.items():
+        is_unread = any(_has_unreadable_mask(local[name]) for name in names)
+        fix = "Give them cards of their own (--device, `none` for the CPU, or groups)"
+        draft.note(
+            f"{some_of(names, _MOST_NAMED)} (on {','.join(shared)})",
             f"{draft.source} could run these beside models that they now take turns with, since "
-            "their cards overlap. Give them cards of their own (--device, `none` for the CPU, or "
-            "groups), or state `vram` on each so that they share while they fit",
+            + (
+                "the proxy cannot tell which cards their masks leave"
+                if is_unread
+                else f"their cards overlap. {fix}, or state `vram` on each to let them share"
+            ),
         )
     if joined:
         draft.note(
-            some_of(joined, 12),
+            some_of(joined, _MOST_NAMED),
             f"{draft.source} kept these apart from models that they may now run beside, since "
-            "they use different cards. Make sure that the machine's memory suffices",
+            "their cards allow it. Make sure that the machine's memory suffices",
         )
+
+
+def _pin_if_harmless(draft: Draft, name: str, rivals: set[str]) -> None:
+    if rivals or "ttl" in draft.models[name]:
+        reason = f"block {some_of(sorted(rivals))}" if rivals else "undo its ttl"
+        draft.note(name, f"persistent is dropped, since `pinned: true` would {reason}")
+    else:
+        draft.models[name]["pinned"] = True

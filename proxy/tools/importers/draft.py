@@ -1,27 +1,26 @@
-"""A configuration on its way in, and how it is written out."""
+"""An imported configuration as plain data, with the notes for the user."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
-from proxy.config.document import json_value
 from proxy.text import some_of
+from proxy.tools.yaml_text import dump
 
-_ORDER = ("api_keys", "groups", "fragments", "models", "pools")
+_SECTIONS = ("api_keys", "groups", "fragments", "models", "pools")
 
 
 @dataclass
 class Draft:
+    """What a reader made of a file. Its keys are those of our configuration."""
+
     source: str  # the program that the file was written for
-    ran_together: Callable[[str, str], bool]
-    settings: dict[str, Any] = field(default_factory=dict)
+    ran_together: Callable[[str, str], bool]  # whether that could have two models loaded at once
+    settings: dict[str, Any] = field(default_factory=dict)  # the top level, without the models
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     persistent: set[str] = field(default_factory=set)  # to pin, where that blocks no other model
-    rejected: dict[str, dict[str, Any]] = field(default_factory=dict)
+    rejected: dict[str, Any] = field(default_factory=dict)  # models that become a comment
     _notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def note(self, subject: str, text: str) -> None:
@@ -33,50 +32,24 @@ class Draft:
             self.note(subject, f"dropped, as there is no such setting here: {dropped}")
 
     def notes(self) -> list[str]:
-        """One line for each remark, naming all that it concerns."""
+        """Return one line for each note, naming everything that it concerns."""
         return [f"{', '.join(subjects)}: {text}" for text, subjects in self._notes.items()]
 
-    def holders(self) -> dict[str, str]:
-        """The model behind each name."""
+    def model_by_name(self) -> dict[str, str]:
+        """Return the model behind each name and alias."""
         return {n: name for name, m in self.models.items() for n in (name, *m.get("aliases", ()))}
 
     def render(self) -> str:
-        settings = self.settings | {"models": self.models}
+        """Return the YAML, with an empty line between sections and between models."""
         sections = []
-        for key in _ORDER:
+        for key in _SECTIONS:
             if key == "models":
-                entries = [_dump({"models": {name: model}}) for name, model in self.models.items()]
+                entries = (dump({key: {name: model}}) for name, model in self.models.items())
                 sections.append("models:\n" + "\n".join(e.partition("\n")[2] for e in entries))
-            elif settings.get(key):
-                sections.append(_dump({key: settings[key]}))
+            elif self.settings.get(key):
+                sections.append(dump({key: self.settings[key]}))
         if self.rejected:
-            heading = f"Left out, to be mended by hand: {some_of(map(ascii, self.rejected))}\n"
-            lines = (heading + _dump({"models": self.rejected})).splitlines()
+            heading = f"Left out, to be fixed by hand: {some_of(map(ascii, self.rejected))}\n"
+            lines = (heading + dump({"models": self.rejected})).splitlines()
             sections.append("".join(f"# {line}\n" for line in lines))
         return "\n".join(sections)
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def text(self, text: str) -> yaml.ScalarNode:
-        style = None
-        if "\n" in text:
-            style = "|"
-        elif json_value(text) is not text or re.search(r"^\$|['#]", text):
-            style = '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
-
-    def items(self, items: list[Any]) -> yaml.SequenceNode:
-        is_short = all(isinstance(item, str) for item in items) and len(str(items)) < 70
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_short)
-
-
-_Dumper.add_representer(str, _Dumper.text)
-_Dumper.add_multi_representer(str, _Dumper.text)
-_Dumper.add_representer(list, _Dumper.items)
-
-
-def _dump(data: dict[str, Any]) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)

@@ -1,24 +1,48 @@
-"""A llama-swap file, as a draft of ours."""
+"""Reads a llama-swap file."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
+from proxy.config.document import json_value
 from proxy.config.load import explain
+from proxy.config.schema import FIXED_FIELDS
+from proxy.config.shell import PORT, split_command, take_assignments
 from proxy.errors import SettingError
-from proxy.llama.claims import UNKNOWN_CARDS
-from proxy.tools.importers import swap_routing
+from proxy.llama import flags
+from proxy.llama.binary import read_help
+from proxy.llama.devices import ALL_CARDS
+from proxy.llama.flags import CommandLine
+from proxy.llama.settings import has_model
 from proxy.tools.importers.draft import Draft
-from proxy.tools.importers.swap_file import Engines, SwapModel, SwapSettings, UnexpandedFile
+from proxy.tools.importers.swap_file import (
+    Filters,
+    SwapModel,
+    Swapping,
+    SwapSettings,
+    UnexpandedFile,
+    UnexpandedModel,
+    Unquoted,
+    together_by_groups,
+    together_by_matrix,
+)
 from proxy.tools.importers.swap_macros import VARIABLE, Macros, our_variables
-from proxy.tools.importers.swap_model import EVERY_CARD, convert_filters, convert_model
 
+_Note = Callable[[str], None]
+
+_EVERY_CARD = "every-card"
+_USUAL_HOSTS = ("localhost", "127.0.0.1", "0.0.0.0")
+# Each of our keys is written where the key that it comes from stood.
 _COMES_FROM = {
-    **dict.fromkeys(("engine", "groups", "url"), "cmd"),
+    **dict.fromkeys(("engine", "groups"), "cmd"),
     **dict.fromkeys(("remove", "overrides"), "filters"),
+    "url": "proxy",
     "stop_cmd": "cmdStop",
     "health": "checkEndpoint",
     "served_name": "useModelName",
@@ -26,15 +50,15 @@ _COMES_FROM = {
 _OUR_SHORTEST_LOAD_TIMEOUT = 600
 
 
-def convert_swap(data: Any) -> Draft:
+def convert_swap(data: Any, env: Mapping[str, str]) -> Draft:
     """Raises SettingError or ValidationError, with keys of the llama-swap file."""
     if not isinstance(data, dict) or not (data.get("models") or data.get("peers")):
         raise SettingError((), "expected llama-swap's `models:`, or a preset file's [sections]")
     file = UnexpandedFile.model_validate(data)
     macros = Macros(_texts(file.macros, "macros"))
     settings = _settings(file.model_extra or {}, macros)
-    engines = _engines(settings)
-    draft = Draft("llama-swap", _ran_together(engines))
+    swapping = settings.swapping()
+    draft = Draft("llama-swap", _ran_together(swapping))
     fragments = macros.fragments(taken=set(VARIABLE.findall(str(data))))
 
     for name, written in file.models.items():
@@ -43,7 +67,8 @@ def convert_swap(data: Any) -> Draft:
                 raise ValueError("it has no cmd")
             own = macros.within(name, _texts(written.macros, "models", name, "macros"))
             model = SwapModel.model_validate(own.expand(written.model_extra))
-            ours = convert_model(name, written, model, own, fragments, partial(draft.note, name))
+            note = partial(draft.note, name)
+            ours = _ModelReader(name, written, model, own, fragments, env, note).convert()
         except ValidationError as error:
             path, message = explain(error.errors()[0])
             raise SettingError(("models", name, *path), message) from None
@@ -51,9 +76,9 @@ def convert_swap(data: Any) -> Draft:
             draft.note(name, f"left out, because {error}")
             draft.rejected[name] = data["models"][name]
             continue
-        if (ttl := settings.global_ttl if model.ttl < 0 else model.ttl) > 0 and "cmd" in ours:
+        if (ttl := settings.global_ttl if model.ttl < 0 else model.ttl) > 0:
             ours["ttl"] = ttl
-        if settings.health_check_timeout > _OUR_SHORTEST_LOAD_TIMEOUT and "cmd" in ours:
+        if settings.health_check_timeout > _OUR_SHORTEST_LOAD_TIMEOUT:
             ours["load_timeout"] = settings.health_check_timeout
         draft.note_dropped(name, model.undeclared())
         draft.models[name] = _in_order(ours, list(data["models"][name]))
@@ -67,8 +92,8 @@ def convert_swap(data: Any) -> Draft:
         "pools": _pools(draft, settings),
     }
     if any("groups" in model for model in draft.models.values()):
-        draft.settings["groups"] = {EVERY_CARD: {"cards": [UNKNOWN_CARDS]}}
-    draft.persistent = {m for g in engines.groups.values() if g.persistent for m in g.members}
+        draft.settings["groups"] = {_EVERY_CARD: {"cards": [ALL_CARDS]}}
+    draft.persistent = {m for g in swapping.groups.values() if g.persistent for m in g.members}
     if 0 < settings.health_check_timeout <= _OUR_SHORTEST_LOAD_TIMEOUT:
         draft.note("healthCheckTimeout", "dropped, since the default load_timeout is longer")
     draft.note_dropped("top level", settings.undeclared())
@@ -100,20 +125,11 @@ def _settings(written: dict[str, Any], macros: Macros) -> SwapSettings:
     return SwapSettings.model_validate(expanded)
 
 
-def _engines(settings: SwapSettings) -> Engines:
-    router = settings.routing.router
-    if settings.groups or settings.matrix:
-        return settings
-    if router.use == "matrix":
-        return Engines(matrix=router.settings.matrix)
-    return Engines(groups=router.settings.groups)
-
-
-def _ran_together(engines: Engines) -> Callable[[str, str], bool]:
-    if engines.matrix is None:
-        return swap_routing.by_groups(engines.groups)
+def _ran_together(swapping: Swapping) -> Callable[[str, str], bool]:
+    if swapping.matrix is None:
+        return together_by_groups(swapping.groups)
     try:
-        return swap_routing.by_matrix(engines.matrix)
+        return together_by_matrix(swapping.matrix)
     except ValueError as error:
         raise SettingError(("matrix", "sets"), str(error)) from None
 
@@ -121,7 +137,7 @@ def _ran_together(engines: Engines) -> Callable[[str, str], bool]:
 def _add_peers(draft: Draft, settings: SwapSettings) -> None:
     # A peer's model also answers to its bare name, if nothing else does.
     uses = Counter(model for peer in settings.peers.values() for model in set(peer.models))
-    uses.update([*draft.holders(), *settings.selectors])
+    uses.update([*draft.model_by_name(), *settings.selectors])
     for peer_name, peer in settings.peers.items():
         subject = f"peers.{peer_name}"
         for model in peer.models:
@@ -129,16 +145,16 @@ def _add_peers(draft: Draft, settings: SwapSettings) -> None:
             if peer.api_key:
                 ours["api_key"] = our_variables(peer.api_key)
             name, aliases = f"{peer_name}/{model}", [model] if uses[model] == 1 else []
-            filters = convert_filters(name, peer.filters, aliases, partial(draft.note, subject))
+            filters = _filters(name, peer.filters, aliases, partial(draft.note, subject))
             draft.models[name] = ours | filters
         draft.note_dropped(subject, peer.undeclared())
 
 
 def _add_preloads(draft: Draft, names: list[str]) -> None:
-    holders = draft.holders()
+    models = draft.model_by_name()
     for name in names:
-        if name in holders:
-            draft.models[holders[name]]["preload"] = True
+        if name in models:
+            draft.models[models[name]]["preload"] = True
         else:
             draft.note(name, "is to be preloaded, but is no model")
 
@@ -152,3 +168,148 @@ def _pools(draft: Draft, settings: SwapSettings) -> dict[str, list[str]]:
             draft.note(subject, "became a pool, which prefers a loaded model; see also replicas")
         draft.note_dropped(subject, selector.undeclared())
     return pools
+
+
+@dataclass(frozen=True)
+class _ModelReader:
+    """Turns one llama-swap model into one of ours."""
+
+    name: str
+    written: UnexpandedModel
+    model: SwapModel
+    macros: Macros
+    fragments: Mapping[str, str]
+    env: Mapping[str, str]
+    note: _Note
+
+    def convert(self) -> dict[str, Any]:
+        """Raises ValueError if the model cannot be converted."""
+        model, macros = self.model, self.macros
+        command = macros.command(self.written.cmd, {})
+        _, words = take_assignments(split_command(command, {}, self.env))
+        if not words:
+            raise ValueError("it has no cmd")
+        own_env = dict(our_variables(item).partition("=")[::2] for item in model.env)
+        ours: dict[str, Any] = {
+            "name": model.name,
+            "description": model.description,
+            "env": own_env,
+        }
+        line = CommandLine(words, {**self.env, **own_env})
+        ours |= self._llama_server(line) if self._is_llama(line) else self._other_server(command)
+        ours["stop_cmd"] = macros.command(self.written.cmd_stop, self.fragments, remote_home=True)
+        ours |= {"unlisted": model.unlisted, "context": model.capabilities.context}
+        ours |= _filters(self.name, model.filters, model.aliases, self.note)
+        return {key: value for key, value in ours.items() if value}
+
+    def _is_llama(self, line: CommandLine) -> bool:
+        """Whether the command runs a llama-server or a fork, with flags that reach it directly."""
+        if line.barrier:
+            return False
+        if line.names_llama_server:
+            return True
+        # Only a program that is given a model in llama-server's way is asked for its --help.
+        if not has_model(line):
+            return False
+        if read_help(line):
+            return True
+        if is_named_so := "llama-server" in line.program.rpartition("/")[2].replace("_", "-"):
+            self.note(
+                "taken for a llama-server by its name, since it could not be asked; "
+                "if it does not take llama-server's flags, give it `engine: other` and `groups`"
+            )
+        return is_named_so
+
+    def _llama_server(self, line: CommandLine) -> dict[str, Any]:
+        if self.model.use_model_name:
+            self.note("useModelName is dropped: a llama-server's replies carry the model's name")
+        if line.is_written(flags.API_KEY) or line.is_written(flags.API_KEY_FILE):
+            self.note("its --api-key no longer guards it; clients are checked against api_keys")
+        if line.is_written(flags.PORT) and line.get(flags.PORT) != PORT:
+            self.note("it no longer listens on its fixed port; only the proxy reaches it")
+        return {"cmd": self.macros.command(self.written.cmd, self.fragments)}
+
+    def _other_server(self, command: str) -> dict[str, Any]:
+        self.note(
+            f"its cards cannot be read from its command, so it claims all; replace {_EVERY_CARD} "
+            "with a group of its cards, or write `groups: []` if it uses none"
+        )
+        health = self.model.check_endpoint
+        if health == "none":
+            self.note("checkEndpoint: none became `health: /`; set a path that answers 200")
+        health = "/" if health == "none" else f"/{health.lstrip('/')}"
+        # llama-swap passed the client's key on to the server. The proxy sends only api_key.
+        key = re.search(r"""--api-key[ =]['"]*([^\s'"]+)""", command)
+        return {
+            "engine": "other",
+            "groups": [_EVERY_CARD],
+            "cmd": self.macros.command(self.written.cmd, self.fragments, remote_home=True),
+            "url": self._url(command),
+            "health": None if health == "/health" else health,
+            "served_name": our_variables(self.model.use_model_name),
+            "api_key": key and key[1],
+        }
+
+    def _url(self, command: str) -> str | None:
+        """Return where the server is reached, or None if that is ${PORT} on this machine."""
+        url = our_variables(self.model.proxy)
+        if PORT in url and not any(PORT in text for text in (command, *self.model.env)):
+            if not (fixed := re.search(r"port[ =](\d{1,5})\b", command)):
+                raise ValueError(f"its cmd has no {PORT}, and its proxy names no other port")
+            url = url.replace(PORT, fixed[1])
+        address = urlsplit(url.replace(PORT, "0"))
+        is_local = address.scheme == "http" and address.hostname in _USUAL_HOSTS
+        if is_local and address.netloc.endswith(":8080"):
+            self.note("its port is 8080, where the proxy listens unless you set `listen`")
+        is_usual = is_local and address.netloc.endswith(":0") and not address.path.strip("/")
+        return None if is_usual else url
+
+
+def _filters(name: str, filters: Filters, aliases: list[str], note: _Note) -> dict[str, Any]:
+    """Return the keys `aliases`, `remove` and `overrides`."""
+    by_name = {key: _fields(value or {}, note) for key, value in filters.set_params_by_id.items()}
+    own = by_name.pop(name, {})
+    names = [alias for alias in dict.fromkeys([*aliases, *by_name]) if alias != name]
+    if any(own.keys() - by_name.get(alias, {}).keys() for alias in names):
+        note("the setParamsByID of its own name now also apply to its aliases")
+    removed = [item.strip() for item in filters.strip_params.split(",") if item.strip()]
+    with_fields = {n: {"overrides": by_name[n]} if by_name.get(n) else {} for n in names}
+    ours = {
+        "aliases": with_fields if any(with_fields.values()) else names,
+        "remove": [field for field in removed if _may_change(field, note)],
+        "overrides": _fields(filters.set_params, note) | own,
+    }
+    return {key: value for key, value in ours.items() if value}
+
+
+def _fields(params: Mapping[str, Any], note: _Note) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in params.items():
+        if VARIABLE.search(str(value)):
+            note(f"the parameter {key} is dropped: request parameters do not expand variables")
+        elif _may_change(key, note):
+            *parents, last = key.split(".")  # a dot leads into a nested field
+            level = fields
+            for parent in parents:
+                if not isinstance(level.get(parent), dict):
+                    level[parent] = {}
+                level = level[parent]
+            level[last] = _typed(value)
+    return fields
+
+
+def _may_change(field: str, note: _Note) -> bool:
+    if fixed := field.partition(".")[0] in FIXED_FIELDS:
+        note(f"the filter on `{field}` is dropped: that field cannot be changed")
+    return not fixed
+
+
+def _typed(value: Any) -> Any:
+    """Return a request parameter with its unquoted numbers and truth values as such."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    # To llama-swap, yes and no are text.
+    is_typed = isinstance(value, Unquoted) and value.lower() not in ("yes", "no")
+    return json_value(value) if is_typed else value

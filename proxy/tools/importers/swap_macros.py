@@ -11,8 +11,9 @@ VARIABLE = re.compile(r"\$\{env\.(\w+)\}")
 _LEFT_FOR_LAUNCH = ("PORT", "PID")
 _COMMENT = r"(?P<comment>(?m:^[ \t]*#.*))"
 _QUOTED = r"""(?P<single>'[^']*')|(?P<double>"(?:\\[\s\S]|[^"\\])*")"""
+# Comments, quotes and escapes are matched too, so that a macro inside them is told apart.
 _MACRO_IN_CONTEXT = re.compile(rf"{_COMMENT}|{_QUOTED}|\\.|\$\{{(?P<name>[\w-]+)\}}")
-# llama-swap passes these on as they are, where our reader would act on them.
+# Outside quotes: $x, a backtick, #x, an operator such as && or >, and ~/.
 _SPECIAL = re.compile(
     rf"{_COMMENT}|{_QUOTED}|\\.|\$\{{[\w.-]+\}}|(?P<bare>\$(?=[\w({{])|`|(?<!\S)#(?=\S))"
     rf"|(?<!\S)(?P<operator>{OPERATOR.pattern})(?!\S)|(?<!\S)(?P<home>~)(?=/)"
@@ -22,6 +23,8 @@ _LONGEST = 1 << 20
 
 
 class Macros:
+    """The macros that are in force for a whole file, or for one model."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
 
@@ -29,7 +32,7 @@ class Macros:
         return Macros({**self._values, **own, "MODEL_ID": model})
 
     def expand(self, value: Any, inside: tuple[str, ...] = ()) -> Any:
-        """Inserts macros throughout a value. Raises ValueError for one that is not defined."""
+        """Insert macros throughout a value. Raises ValueError for one that is not defined."""
         if isinstance(value, dict):
             return {self.expand(key): self.expand(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -44,7 +47,10 @@ class Macros:
         return text
 
     def command(self, text: str, shared: Mapping[str, str], remote_home: bool = False) -> str:
-        """A command in our syntax. A macro stays a reference where `shared` has it unchanged."""
+        """Return a command in our syntax. A macro stays a reference where `shared` has it as is.
+
+        With `remote_home`, a ~ is escaped, since it may be meant for ssh or a container.
+        """
 
         def insert(match: re.Match[str]) -> str:
             name = match["name"]
@@ -66,7 +72,7 @@ class Macros:
         return "\n".join(lines) + ("\n" if len(lines) > 1 else "")
 
     def fragments(self, taken: set[str]) -> dict[str, str]:
-        """The macros that mean the same for every model."""
+        """Return the macros that mean the same for every model, but for the names in `taken`."""
         found = {}
         for name in self._values:
             try:
@@ -90,10 +96,13 @@ class Macros:
 
 
 def our_variables(text: str) -> str:
+    """Turn ${env.NAME} into ${NAME}."""
     return VARIABLE.sub(r"${\1}", text)
 
 
 def _escape(text: str, remote_home: bool) -> str:
+    """Quote what llama-swap passes on as it is, but our reader of commands would act on."""
+
     def escape(match: re.Match[str]) -> str:
         if match["single"]:
             return _REFERENCE.sub(lambda m: f"'\"{m[0]}\"'" if "." in m[0] else m[0], match[0])

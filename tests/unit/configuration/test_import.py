@@ -8,10 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.config.shell import split_command
-from proxy.tools.importers.preset_options import option_words
-from proxy.tools.importers.swap_file import SwapGroup, SwapMatrix
+from proxy.gpu.sensors import match_family
+from proxy.tools.importers.swap_file import (
+    SwapGroup,
+    SwapMatrix,
+    together_by_groups,
+    together_by_matrix,
+)
 from proxy.tools.importers.swap_macros import Macros
-from proxy.tools.importers.swap_routing import by_groups, by_matrix
+from tests.support.sysfs import four_cards
 
 SWAP = """
 healthCheckTimeout: 900
@@ -81,13 +86,14 @@ stop-timeout = 30
 LLAMA_ARG_CTX_SIZE=512#short
 mlock = off
 Device = "ROCm1"
+
+[org/b:UD-q4_k_xl]
 """
 
 
 def imported(machine, text, name="swap.yaml"):
     status, output, notes = machine.run("import", machine.write(text, name))
     assert status == 0, status
-    assert "FRONT_KEY" not in os.environ
     machine.setenv("FRONT_KEY", "front-secret")
     assert machine.run("check", "-c", machine.write(output))[0] == 0
     return machine.load(output), output, notes
@@ -109,11 +115,12 @@ def test_a_llama_swap_file(machine):
     assert zephyr.remove == ["top_k"]
     assert zephyr.overrides == {"temperature": 0.6, "note": "1e5", "mode": "no", "a": {"b": None}}
     assert zephyr.aliases["zephyr:deep"].overrides == {"chat_template_kwargs": {"effort": "high"}}
-    assert "-p ${PORT}:9100 speech --port 9100" in command(catalog, "speech")
+    assert "-p 9100:9100 speech --port 9100" in command(catalog, "speech")
+    assert speech.url == "http://127.0.0.1:9100"
     assert (speech.health, speech.served_name, speech.api_key) == ("/ready", "large-v3", "abc")
     assert catalog.models["speech"].stop_argv == ("docker", "stop", "speech")
     assert (remote.served_name, remote.aliases, list(tiny.aliases)) == ("zephyr", {}, ["tiny"])
-    assert [*catalog.config.api_keys, tiny.api_key] == ["front-secret"] * 2
+    assert [catalog.config.api_keys[0].key, tiny.api_key] == ["front-secret"] * 2
     assert catalog.config.pools == {"any": ["zephyr", "attic/tiny"]}
     cards = [set(model.deployments[0].cards) for model in catalog.models.values()]
     assert cards[:3] == [{"CUDA1"}, {"CUDA0"}, {"CUDA0", "CUDA1"}]
@@ -138,7 +145,7 @@ def test_windows_line_ends_change_nothing(machine):
 
 
 def test_models_whose_cards_are_unknown_never_run_together(machine):
-    commands = ["llama-server", "vllm serve", "./start.sh", "docker run --gpus device=1 x"]
+    commands = ["llama-server -m m", "vllm serve", "./start.sh", "docker run --gpus device=1 x"]
     models = {f"m{n}": {"cmd": f"{cmd} --port ${{PORT}}"} for n, cmd in enumerate(commands)}
     catalog, _, notes = imported(machine, json.dumps({"models": models}))
     for a, b in combinations(catalog.models.values(), 2):
@@ -150,19 +157,21 @@ def test_models_whose_cards_are_unknown_never_run_together(machine):
 def test_persistent_becomes_pinned_only_if_that_blocks_nothing(machine, card, pinned):
     text = f"""
         models:
-          chat: {{cmd: llama-server -dev ROCm0}}
-          embed: {{cmd: llama-server -dev {card}}}
+          chat: {{cmd: llama-server -m m -dev ROCm0}}
+          embed: {{cmd: llama-server -m m -dev {card}}}
         routing:
           router:
             settings: {{groups: {{stay: {{persistent: true, members: [embed]}}}}}}
     """
     catalog, _, notes = imported(machine, text)
     assert catalog.models["embed"].settings.pinned == pinned
-    assert ("would block chat" in notes) == ("take turns" in notes) == (not pinned)
+    assert ("would block chat" in notes) == ("vram: auto" in notes) == (not pinned)
 
 
 def test_models_on_different_cards_that_were_kept_apart_are_named(machine):
-    text = "models: {a: {cmd: llama-server -dev ROCm0}, b: {cmd: llama-server -dev ROCm1}}"
+    text = (
+        "models: {a: {cmd: llama-server -m m -dev ROCm0}, b: {cmd: llama-server -m m -dev ROCm1}}"
+    )
     assert "a, b: llama-swap kept these apart" in imported(machine, text)[2]
 
 
@@ -175,10 +184,11 @@ def test_models_on_different_cards_that_were_kept_apart_are_named(machine):
         ({"cmd": "llama-server", "aliases": ["good"]}, "already a model"),
         ({"cmd": "llama-server", "aliases": ["a,b"]}, "without commas"),
         ({"ttl": 1}, "no cmd"),
+        ({"cmd": "./start.sh"}, "names no other port"),
     ],
 )
 def test_a_model_that_cannot_be_converted_is_named_and_kept_as_a_comment(machine, model, reason):
-    text = json.dumps({"models": {"good": {"cmd": "llama-server"}, "bad": model}})
+    text = json.dumps({"models": {"good": {"cmd": "llama-server -m m"}, "bad": model}})
     catalog, output, notes = imported(machine, text)
     assert list(catalog.models) == ["good"]
     assert "bad: left out" in notes and reason in notes
@@ -188,15 +198,20 @@ def test_a_model_that_cannot_be_converted_is_named_and_kept_as_a_comment(machine
 @pytest.mark.parametrize(
     ("model", "key", "value"),
     [
-        ({"cmd": "sleep 9", "proxy": "http://attic:81"}, "url", "http://attic:81"),
+        ({"cmd": "x ${PORT}"}, "url", None),
         (
-            {"cmd": "x -c 81 --port 81", "proxy": "http://localhost:81"},
-            "cmd",
-            "x -c 81 --port ${PORT}",
+            {"cmd": "x ${PORT}", "proxy": "http://127.0.0.5:${PORT}"},
+            "url",
+            "http://127.0.0.5:${PORT}",
         ),
-        ({"cmd": "x", "proxy": "http://localhost:81"}, "env", {"PORT": "${PORT}"}),
-        ({"cmd": "x --listen-port 81"}, "cmd", "x --listen-port ${PORT}"),
-        ({"cmd": "x ${PORT}", "cmdStop": "kill ${PID}"}, "stop_cmd", None),
+        (
+            {"cmd": "x ${PORT}", "proxy": "http://localhost:${PORT}/a"},
+            "url",
+            "http://localhost:${PORT}/a",
+        ),
+        ({"cmd": "x", "proxy": "http://localhost:81"}, "url", "http://localhost:81"),
+        ({"cmd": "x --listen-port 81"}, "url", "http://localhost:81"),
+        ({"cmd": "x ${PORT}", "cmdStop": "x --end ${PID}"}, "stop_cmd", "x --end ${PID}"),
         ({"cmd": "x ${PORT}", "checkEndpoint": "none"}, "health", "/"),
         ({"cmd": "ssh h ~/x && y ${PORT}"}, "cmd", "ssh h \\~/x '&&' y ${PORT}"),
     ],
@@ -231,7 +246,7 @@ def test_a_bad_file_is_refused(machine, text, message):
 
 def test_which_models_llama_swap_runs_together():
     sets = {"pair": "(x | b) & c", "more": "+pair & d | e"}
-    together = by_matrix(SwapMatrix(vars={"x": "a"}, sets=sets))
+    together = together_by_matrix(SwapMatrix(vars={"x": "a"}, sets=sets))
     pairs = ["".join(pair) for pair in combinations("abcdef", 2) if together(*pair)]
     assert pairs == ["ac", "ad", "bc", "bd", "cd"]
     groups = {
@@ -239,7 +254,7 @@ def test_which_models_llama_swap_runs_together():
         "company": SwapGroup(members=["c", "d"], swap=False),
         "guest": SwapGroup(members=["e"], exclusive=False),
     }
-    together = by_groups(groups)
+    together = together_by_groups(groups)
     pairs = ["".join(pair) for pair in combinations("abcdefg", 2) if together(*pair)]
     assert pairs == ["ae", "be", "cd", "ce", "de", "ef", "eg"]
 
@@ -269,17 +284,99 @@ def test_a_command_keeps_its_words(text, macro):
     macros = Macros({"m": macro})
     fragments = macros.fragments(taken=set())
     expected = shlex.split(text.replace("${m}", macro).replace("${env.PATH}", "\1"))
-    words = split_command(macros.command(text, fragments), fragments)
+    words = split_command(macros.command(text, fragments), fragments, os.environ)
     assert words == [word.replace("\1", os.environ["PATH"]) for word in expected]
+
+
+def test_a_server_on_another_host_is_still_started_and_stopped(machine):
+    machine.install({}, "docker")
+    text = """
+        models:
+          red:
+            cmd: docker run --name red example/llama-server -m m.gguf --port 8000
+            cmdStop: docker stop red
+            proxy: http://red.invalid:8000
+            ttl: 60
+          blue: {cmd: ./start.sh blue, proxy: "http://box.invalid:9000"}
+          green: {cmd: ./start.sh green, proxy: "http://box.invalid:9000"}
+    """
+    red, blue, green = imported(machine, text)[0].models.values()
+    assert (red.settings.url, red.settings.ttl) == ("http://red.invalid:8000", 60)
+    assert (red.deployments[0].argv[1], red.stop_argv) == ("run", ("docker", "stop", "red"))
+    assert set(blue.deployments[0].cards) & set(green.deployments[0].cards)
+    assert not (machine.folder / "docker.ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [
+        ("", "-m m --fit on"),
+        ("\\\n  -c 512\n# the end", "-c 512 --fit on"),
+        ("-ngl 20", "-ngl 20"),
+        ("--fit off", "--fit off --n-gpu-layers all"),
+        ("--device none", "--device none"),
+    ],
+)
+def test_a_model_that_llama_cpp_fitted_is_still_fitted(machine, flags, ending):
+    text = json.dumps({"models": {"big": {"cmd": f"llama-server -m m {flags}"}}})
+    assert command(imported(machine, text)[0], "big").endswith(f"{ending} --alias big")
+
+
+def side_by_side(**models):
+    return json.dumps({"models": models, "groups": {"g": {"swap": False, "members": [*models]}}})
+
+
+def test_llama_serve_and_a_fork_are_llama_servers(machine):
+    text = side_by_side(
+        left={"cmd": "llama serve --port ${PORT} -m a --device CUDA0"},
+        right={"cmd": "numactl -m 0 llama server --port ${PORT} -m b --device CUDA1"},
+        fork={"env": ["CUDA_VISIBLE_DEVICES=2"], "cmd": "my-llama-server --port ${PORT} -m c"},
+    )
+    catalog, _, notes = imported(machine, text)
+    found = [(m.settings.is_llama, *m.deployments[0].cards) for m in catalog.models.values()]
+    assert found == [(True, "CUDA0"), (True, "CUDA1"), (True, "CUDA2")]
+    assert "fork: taken for a llama-server by its name" in notes and "take turns" not in notes
+
+
+def test_models_that_ran_together_on_a_card_share_it(machine):
+    cards = {"a": "ROCm0", "b": "ROCm0", "c": "ROCm1"}
+    models = {name: {"cmd": f"llama-server -m m -ngl 99 -dev {c}"} for name, c in cards.items()}
+    catalog, _, notes = imported(machine, side_by_side(**models))
+    assert [model.settings.vram for model in catalog.models.values()] == ["auto", "auto", None]
+    assert "take turns with" not in notes
+    assert "vram" not in imported(machine, json.dumps({"models": models}))[1]
+
+
+def test_a_mask_by_uuid_is_resolved_if_the_driver_knows_it(machine):
+    host = four_cards(machine.folder / "machine")
+    for name, value in host.env.items():
+        machine.setenv(name, value)
+    machine.install()
+    uuids = [card.uuid for card in match_family("ROCm", host.env, ()).values()]
+
+    def masked(*masks):
+        return side_by_side(
+            **{
+                f"m{n}": {"cmd": "llama-server -m m", "env": [f"ROCR_VISIBLE_DEVICES={mask}"]}
+                for n, mask in enumerate(masks)
+            }
+        )
+
+    catalog, _, notes = imported(machine, masked(uuids[2], f"{uuids[3]},{uuids[0]}"))
+    cards = [model.deployments[0].cards for model in catalog.models.values()]
+    assert cards == [("ROCm2",), ("ROCm3", "ROCm0")] and "take turns" not in notes
+    catalog, _, notes = imported(machine, masked("GPU-aaa", "GPU-bbb"))
+    assert len(catalog.models["m0"].deployments[0].cards) == 4
+    assert "a mask by UUID" in notes and "cards of their own" not in notes
 
 
 def test_a_preset_file(machine):
     catalog, output, notes = imported(machine, PRESET, "models.ini")
     vision = catalog.models["vision"]
-    assert vision.deployments[0].argv[:12] == (
-        *("llama-server", "--ctx-size", "4096", "--jinja", "--mlock"),
+    assert vision.deployments[0].argv[:14] == (
+        *("llama-server", "--ctx-size", "4096", "--jinja"),
         *("--model", "/srv/my models/v.gguf", "--device", "ROCm1"),
-        *("--chat-template-kwargs", '{"a": "$b"}', "--no-mmap"),
+        *("--chat-template-kwargs", '{"a": "$b"}', "--load-mode", "mlock", "--fit", "on"),
     )
     assert list(vision.settings.aliases) == ["eyes", "sight"]
     assert (vision.settings.ttl, vision.settings.preload) == (60, True)
@@ -287,22 +384,6 @@ def test_a_preset_file(machine):
         catalog, "org/repo:Q4_0"
     )
     assert "${common}" in output
-    assert "stop-timeout is dropped" in notes and "take turns" in notes
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "words"),
-    [
-        ("fa", "true", "--flash-attn true"),
-        ("np", "1", "--parallel 1"),
-        ("mmap", "false", "--no-mmap"),
-        ("no-mmap", "false", "--mmap"),
-        ("nkvo", "on", "--no-kv-offload"),
-        ("no-host", "true", "--no-host"),
-        ("LLAMA_ARG_ENDPOINT_METRICS", "1", "--metrics"),
-        ("some-later-switch", "true", "--some-later-switch"),
-        ("some-later-option", "0", "--some-later-option 0"),
-    ],
-)
-def test_preset_keys(key, value, words):
-    assert option_words(key, value)[1] == words.split()
+    assert list(catalog.models["org/b:UD-q4_k_xl"].settings.aliases) == ["org/b:Q4_K_XL"]
+    assert "stop-timeout is dropped" in notes and "vram: auto" in notes
+    assert "jinja, chat-template-kwargs: no llama-server answered" in notes

@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     url = args.url or os.environ.get("DEALER_URL")
-    setup = setup_for(args.client, load_catalog(args.config), url, args.model)
+    setup = setup_for(args.client, load_catalog(args.config, os.environ), url, args.model)
     sys.stdout.buffer.write(setup.text.encode())  # UTF-8, whatever the locale
     sys.stdout.flush()
     for note in setup.notes:

@@ -4,6 +4,7 @@ Each set-up has the real context length, timeouts that outlast a swap, and backg
 cause no swap. It refers to the variable DEALER_API_KEY, and never holds a key.
 """
 
+import asyncio
 import json
 import re
 import shlex
@@ -12,16 +13,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.catalog.listing import Listing, offered_names
-from proxy.catalog.load_reports import LoadReports
-from proxy.catalog.metadata import Metadata
+from proxy.catalog.metadata import LoadReports, Metadata, MetadataCache, offered_names
 from proxy.catalog.models import Catalog
 from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.config.load import suggest
 from proxy.config.values import Address
 from proxy.errors import DealerError
 from proxy.paths import state_folder
-from proxy.scheduler.placement import can_coexist
+from proxy.records import Priority
+from proxy.scheduler.specs import can_coexist
 from proxy.tools.proxy_client import ProxyClient
 
 _PROVIDER = "llama-dealer"
@@ -70,10 +70,12 @@ def setup_for(client: str, catalog: Catalog, url: str | None, model: str | None 
         raise DealerError(f"listen is {catalog.config.listen}, which names no port; give --url")
     names = offered_names(catalog)
     if model and model not in names:
-        if model not in catalog.names:
+        if not catalog.find(model):
             raise DealerError(f"unknown model {model}; {suggest(model, catalog.names)}")
         names.append(model)
-    metadata = Listing(LoadReports(state_folder())).metadata(catalog, names)
+    metadata = asyncio.run(
+        MetadataCache(LoadReports(state_folder(catalog.env))).metadata(catalog, names)
+    )
     chat_models = {name: about for name, about in metadata.items() if about.chats}
     if not chat_models:
         raise DealerError("the configuration lists no chat model")
@@ -88,17 +90,17 @@ def setup_for(client: str, catalog: Catalog, url: str | None, model: str | None 
 
 
 def _first_choice(catalog: Catalog, chat_models: Mapping[str, Metadata]) -> str:
-    """Prefer a model that an agent's prompt fits in, and among those one that is kept loaded."""
+    """Prefer a model that an agent's prompt fits in, then default_model, then one kept loaded."""
 
-    def drawbacks(name: str) -> tuple[bool, bool]:
+    def drawbacks(name: str) -> tuple[bool, ...]:
         is_small = (chat_models[name].context or 0) < _LEAST_USEFUL_CONTEXT
-        return is_small, not _is_kept_loaded(catalog, name)
+        return is_small, name != catalog.config.default_model, not _is_kept_loaded(catalog, name)
 
     return min(chat_models, key=drawbacks)
 
 
 def _is_kept_loaded(catalog: Catalog, name: str) -> bool:
-    settings = catalog.names[name][0].model.settings
+    settings = catalog.resolve(name)[0].model.settings
     return bool(settings.preload or settings.pinned)
 
 
@@ -151,26 +153,46 @@ def _claude(offer: _Offer) -> Setup:
     """Shell variables for Claude Code."""
     timeout = _milliseconds(offer.first_token_timeout)
     notes = _context_notes(offer, [offer.model], "Claude Code")
+    background = _low_priority_alias(offer)
     variables: dict[str, object] = {
         "ANTHROPIC_BASE_URL": offer.url,
         # Each of Claude Code's roles gets the one model, since any other could cause a swap.
         "ANTHROPIC_MODEL": offer.model,
+        "ANTHROPIC_DEFAULT_FABLE_MODEL": offer.model,
         "ANTHROPIC_DEFAULT_OPUS_MODEL": offer.model,
         "ANTHROPIC_DEFAULT_SONNET_MODEL": offer.model,
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": offer.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": background or offer.model,
         "CLAUDE_CODE_SUBAGENT_MODEL": offer.model,
         "API_TIMEOUT_MS": timeout,
+        "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": timeout,
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": timeout,
         # That line opens the system prompt and changes, so no cached prompt would match.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": 0,
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
     }
+    if not background:
+        # Claude Code sends the same headers with every request, so only a name can mark a task.
+        variables["CLAUDE_CODE_DISABLE_TERMINAL_TITLE"] = 1
+        notes.append(
+            f"{offer.model}: to run Claude Code's background tasks at low priority, give it "
+            "`aliases: {background: {priority: low}}` and run this again"
+        )
     if offer.context:
         variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = offer.context
         variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = _output_limit(offer.context)
     # A key for Anthropic's own service must not be sent to the proxy.
     text = "unset ANTHROPIC_API_KEY\n" + _exports(offer, "ANTHROPIC_AUTH_TOKEN", variables)
     return Setup(text, notes)
+
+
+def _low_priority_alias(offer: _Offer) -> str | None:
+    """Return a name that leads to the same models as the offered one, at low priority."""
+    catalog = offer.catalog
+    wanted = [(target.model.name, Priority.LOW) for target in catalog.resolve(offer.model)]
+    for name in catalog.listed_names():
+        if [(target.model.name, target.priority) for target in catalog.resolve(name)] == wanted:
+            return name
+    return None
 
 
 def _codex(offer: _Offer) -> Setup:
@@ -208,6 +230,9 @@ def _open_webui(offer: _Offer) -> Setup:
         "AIOHTTP_CLIENT_TIMEOUT": "",  # empty: no limit
         "AIOHTTP_CLIENT_STREAM_IDLE_TIMEOUT": "",
     }
+    if offer.context:
+        threshold = offer.context - _output_limit(offer.context)
+        variables["CONTEXT_COMPACTION_TOKEN_THRESHOLD"] = str(threshold)
     note = (
         "Open WebUI reads its connection from these at its first start only; "
         "if it has run before, enter the same values in its admin settings"
@@ -265,7 +290,7 @@ def _context_notes(offer: _Offer, names: Iterable[str], client: str) -> list[str
 def _context_problem(offer: _Offer, name: str, client: str) -> str | None:
     metadata = offer.chat_models[name]
     fix = "state `context` in the configuration"
-    if all(target.model.settings.is_llama for target in offer.catalog.names[name]):
+    if all(target.model.settings.is_llama for target in offer.catalog.resolve(name)):
         fix = f"load it once and run this again, or {fix}"
     if not metadata.context:
         return f"its context limit is unknown, so {client} cannot compact in time; {fix}"

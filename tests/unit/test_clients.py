@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import tomllib
 from argparse import ArgumentParser, Namespace
@@ -10,7 +11,7 @@ import pytest
 import yaml
 
 from proxy.catalog.build import load_catalog
-from proxy.catalog.load_reports import LoadReports
+from proxy.catalog.metadata import LoadReports
 from proxy.cli import client, opencode
 from proxy.errors import DealerError
 from proxy.paths import state_folder
@@ -106,9 +107,9 @@ def test_it_says_where_a_limit_is_unknown_or_doubtful(printed, model, context, n
 
 def test_the_last_load_counts_until_the_command_changes(printed, tmp_path):
     printed({"a": llama("")})
-    model = load_catalog(tmp_path / "config.yaml").models["a"]
+    model = load_catalog(tmp_path / "config.yaml", os.environ).models["a"]
     props = {"default_generation_settings": {"n_ctx": 50176}, "modalities": {"vision": True}}
-    asyncio.run(LoadReports(state_folder()).record(model, 1, props))
+    asyncio.run(LoadReports(state_folder(os.environ)).record(model, 1, props))
     result = printed({"a": llama("")})
     assert (result.models["a"]["limit"]["context"], result.notes) == (50176, "")
     assert result.models["a"]["attachment"]
@@ -164,6 +165,19 @@ def test_claude_code_gets_one_model_with_its_context(run):
     assert int(env["API_TIMEOUT_MS"]) == int(env["CLAUDE_STREAM_IDLE_TIMEOUT_MS"]) > 1800_000
     assert env["ANTHROPIC_AUTH_TOKEN"] == "mine" and "ANTHROPIC_API_KEY" not in env
     assert "sesame" not in text + notes
+
+
+def test_claude_codes_background_tasks_go_to_a_low_alias_of_the_same_model(run):
+    low = {"priority": "low"}
+    models = {"a": llama(aliases={"other": low}), "b": llama(aliases={"plain": {}, "idle": low})}
+    text, notes = run(client, ["claude"], models, default_model="b")
+    env = sourced(text)
+    assert (env["ANTHROPIC_MODEL"], env["ANTHROPIC_DEFAULT_HAIKU_MODEL"], notes) == (
+        "b",
+        "idle",
+        "",
+    )
+    assert "{priority: low}" in run(client, ["claude"], {"a": llama()}).err
 
 
 def test_codex_gets_valid_toml(run):

@@ -1,6 +1,7 @@
 """`sweep MODEL` finds a model's fastest settings."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,10 +9,11 @@ from proxy.catalog.build import load_catalog
 from proxy.cli.options import add_config_option
 from proxy.config.load import read_text
 from proxy.errors import DealerError
+from proxy.llama.settings import CONTEXT_STEP
 from proxy.tools.proxy_client import ProxyClient
 from proxy.tools.sweep.axes import env_axis, flag_axes
 from proxy.tools.sweep.ranking import Goal, Rules
-from proxy.tools.sweep.session import CONTEXT_STEP, TRAINED_CONTEXT, Options, Session, plan_grid
+from proxy.tools.sweep.session import TRAINED_CONTEXT, Options, Session, plan_grid
 from proxy.tools.sweep.workload import BUILT_IN_PROMPT, Workload
 
 _SHARED = {"model", "vary"}  # words that may follow --vary, though the sweep has them too
@@ -86,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     workload = Workload(_prompt(args), args.tokens)
     axes = [*(env_axis(name, values) for name, *values in args.env), *flag_axes(args.vary or ())]
     groups = [name for word in args.groups for name in word.split(",") if name]
-    grid = plan_grid(load_catalog(args.config), args.model, axes, groups, args.orders)
+    grid = plan_grid(load_catalog(args.config, os.environ), args.model, axes, groups, args.orders)
     if args.dry_run:
         for number, variant in enumerate(grid.variants(), 1):
             command = variant.model.shown_command(variant.deployment)

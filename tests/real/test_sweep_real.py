@@ -52,12 +52,12 @@ def test_draft_length_and_threads(dealer, llama_server, models):
     assert lengths[True] > lengths[False]
 
 
-def test_groups_through_the_proxy(dealer, llama_server, models, vulkan_env):
+def test_groups_through_the_proxy(dealer, old_llama_server, models, vulkan_env):
     groups = {
         "solo": {"cards": ["Vulkan0"], "split": "none"},
         "pair": {"cards": ["Vulkan3", "Vulkan2"], "split": "layer"},
     }
-    command = f"{llama_server} -m {models}/tiny-llama.gguf -c 256 -t 1 --no-warmup"
+    command = f"{old_llama_server} -m {models}/tiny-llama.gguf -c 256 -t 1 --no-warmup"
     config = configure(dealer, {"tiny": {"cmd": command, "groups": ["solo"]}}, groups=groups)
     dealer.start(config, vulkan_env)
     output = sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi --groups solo pair")
@@ -75,9 +75,9 @@ def test_groups_through_the_proxy(dealer, llama_server, models, vulkan_env):
 
 
 def test_a_cpu_variant_has_no_layers_on_a_machine_with_cards(
-    dealer, llama_server, models, vulkan_env
+    dealer, old_llama_server, models, vulkan_env
 ):
-    command = f"{llama_server} -m {models}/tiny-llama.gguf --device none -c 256 -t 1"
+    command = f"{old_llama_server} -m {models}/tiny-llama.gguf --device none -c 256 -t 1"
     configure(dealer, {"tiny": {"cmd": command}})
     dealer.env |= vulkan_env
     sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi")
@@ -87,15 +87,15 @@ def test_a_cpu_variant_has_no_layers_on_a_machine_with_cards(
 
 
 def test_the_binary_tells_flags_and_their_spellings(dealer, llama_server, models):
-    command = f"{llama_server} -m {models}/tiny-llama.gguf --device none -t 1 --mlock"
+    command = f"{llama_server} -m {models}/tiny-llama.gguf --device none -t 1 --swa-full"
     configure(dealer, {"tiny": {"cmd": command}})
-    listed = sweep(dealer, "tiny --dry-run --vary --threads 1 unset --mlock")
+    listed = sweep(dealer, "tiny --dry-run --vary --threads 1 unset --swa-full")
     assert listed.count("--alias tiny") == 4 and " -t 1" not in listed
     for words, message in {
         "--thread 2": "did you mean --threads?",
         "--threads 1,2,4": "put spaces between them",
         "--threads": "--threads lacks its value",
-        "--mlock on off": "--mlock takes no value",
+        "--swa-full on off": "--swa-full takes no value",
         "-t 1 --threads 2": "--threads is varied twice",
     }.items():
         assert message in sweep(dealer, f"tiny --vary {words}", status=1)

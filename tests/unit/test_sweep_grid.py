@@ -49,7 +49,7 @@ def config(tmp_path):
 
 def grid_of(config, name, words="", groups=(), orders=False, more=()):
     axes = [*more, *flag_axes(shlex.split(words))]
-    return plan_grid(load_catalog(config), name, axes, groups, orders)
+    return plan_grid(load_catalog(config, os.environ), name, axes, groups, orders)
 
 
 def variants(*arguments, **options):
@@ -68,13 +68,14 @@ def test_values_may_hold_commas_and_minus_signs():
         ["set", "unset"],
         ["-b 1 -ub 1", "-b 2"],
     ]
+    assert flag_axes(["--cache-type-k q8_0"])[0].choices[0].options[0].values == ("q8_0",)
     assert axes[3].choices[1].removed == ("-b", "-ub")
     assert len(flag_axes(["-b 1", "-b 2", "--vary", "-t 1", "-t 2"])) == 2
 
 
 def test_the_baseline_is_the_proxys_command_and_counts_once(config):
     baseline, *_ = variants(config, "big", "--poll 0")
-    assert baseline.deployment == load_catalog(config).models["big"].deployments[0]
+    assert baseline.deployment == load_catalog(config, os.environ).models["big"].deployments[0]
     assert baseline.values == ("50",)
 
     found = variants(config, "big", "--ctx-size 8192 4096")
@@ -108,7 +109,7 @@ def test_groups_and_card_orders(config):
     ],
 )
 def test_what_is_pasted_runs_what_was_measured(config, name, words, groups):
-    original = load_catalog(config).config
+    original = load_catalog(config, os.environ).models[name]
     found = variants(config, name, words, groups, more=[env_axis("A", ["on", "unset"])])
     assert len(found) > 4
     for variant in found:
@@ -118,7 +119,9 @@ def test_what_is_pasted_runs_what_was_measured(config, name, words, groups):
         merged["models"][name] |= printed["models"][name]
         pasted = config.with_name("pasted.yaml")
         pasted.write_text(yaml.safe_dump(merged))
-        assert load_catalog(pasted).models[name].deployments == variant.model.deployments
+        assert (
+            load_catalog(pasted, os.environ).models[name].deployments == variant.model.deployments
+        )
 
 
 @pytest.mark.parametrize("file", ["server", "m.gguf", "libggml-hip.so"])
@@ -174,6 +177,7 @@ def test_the_advice_names_only_what_changes(config):
     assert changes == ["replace -c 4096 with --ctx-size 8192", "add --grammar 'a|b'"]
     assert try_line == "llama-dealer try big -- --ctx-size 8192 --grammar 'a|b'"
     assert advised(config, "big", "--poll 50 --jinja set -ub unset", ["all"]) == []
+    assert advised(config, "big", "-sm tensor")[-1].endswith("big -- -sm tensor")
     assert advised(config, "pasted", orders=True)[-1].endswith("pasted -- --device ROCm3,ROCm2")
 
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,16 +10,13 @@ from proxy.catalog.models import Catalog, Model
 from proxy.config.load import suggest
 from proxy.errors import DealerError
 from proxy.llama import flags
-from proxy.llama.binary import ask
-from proxy.llama.flags import Flag
-from proxy.tools.doctor.usage import check_flags, parse_help
+from proxy.llama.binary import refuses
+from proxy.llama.flags import CommandLine, Option, is_flag, split_options
+from proxy.llama.help import Help
 
 SET, UNSET = "set", "unset"  # as values: with the switch, and without the flag or variable
 GROUP = "group"  # the name of the axis of groups
-_FLAG = re.compile(r"--?[A-Za-z]")
 _MOST_ORDERED_CARDS = 6
-
-Option = tuple[str, ...]  # a flag with its values
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,11 @@ class Choice:
     env: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
     group: str | None = None
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The flags that it sets or removes."""
+        return (*self.removed, *(option.flag for option in self.options))
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -46,45 +47,40 @@ class Axis:
 class Spellings:
     """Knows which words are one flag, such as -t and --threads."""
 
-    def __init__(self, from_help: Iterable[Sequence[str]] = ()) -> None:
-        own = (f.spellings for f in (*vars(flags).values(), *flags.OWNED) if isinstance(f, Flag))
+    def __init__(self, known: Iterable[Sequence[str]], help: Help | None) -> None:
+        entries = dict.fromkeys(help.entries.values()) if help else ()
+        listed = [entry.flag.spellings + entry.flag.negations for entry in entries]
         self._names: dict[str, str] = {}
-        for words in (*own, *from_help):
+        for words in (*known, *listed):
             name = next((self._names[w] for w in words if w in self._names), max(words, key=len))
             self._names |= dict.fromkeys(words, name)
 
     def name(self, word: str) -> str:
-        """Return the same name for every spelling of a flag."""
+        """Return the same name for every spelling of a flag: its longest."""
         return self._names.get(flags.spelling(word), flags.spelling(word))
 
     def find(self, options: Iterable[Option], word: str) -> Option | None:
         """Return the last option with this flag, which is the one that llama-server obeys."""
-        found = [option for option in options if self.name(option[0]) == self.name(word)]
+        found = [option for option in options if self.name(option.flag) == self.name(word)]
         return found[-1] if found else None
 
 
-def split_options(words: Iterable[str]) -> list[Option]:
-    """Group the words of a command into flags with their values."""
-    options: list[Option] = []
-    for word in words:
-        if _FLAG.match(word) or not options:
-            options.append((word,))
-        else:
-            options[-1] += (word,)
-    return options
+def words_of(options: Iterable[Option]) -> list[str]:
+    return [word for flag, values in options for word in (flag, *values) if flag or word]
 
 
 def flag_axes(words: Sequence[str]) -> list[Axis]:
     """Read what follows --vary: each flag with its values, or quoted sets of flags."""
+    if words and not is_flag(words[0]):
+        raise DealerError(f"--vary starts with a flag, as in `--vary --threads {words[0]}`")
     axes: list[Axis] = []
     follows_a_set = False
-    for flag, *values in split_options(words):
-        if not _FLAG.match(flag):
-            raise DealerError(f"--vary starts with a flag, as in `--vary --threads {flag}`")
+    # The flags are taken as written: respelling a quoted set would change its values too.
+    for flag, (_, values) in zip(filter(is_flag, words), split_options(words), strict=True):
         if flag == "--vary" and not values:
             follows_a_set = False
         elif len(flag.split()) > 1:
-            if values not in ([], [UNSET]):
+            if values not in ((), (UNSET,)):
                 raise DealerError(f"{values[0]} follows no flag; put it inside the quotes")
             earlier = axes.pop().choices if follows_a_set else ()
             choices = (*earlier, _set_choice(flag), *(Choice(UNSET, "") for _ in values))
@@ -101,8 +97,8 @@ def flag_axes(words: Sequence[str]) -> list[Axis]:
 def flag_choice(flag: str, value: str) -> Choice:
     if value == UNSET:
         return Choice(value, f"{flag} unset", removed=(flag,))
-    option = (flag,) if value == SET else (flag, value)
-    return Choice(value, " ".join(option), (option,))
+    option = Option(flag, () if value == SET else (value,))
+    return Choice(value, " ".join(words_of([option])), (option,))
 
 
 def env_axis(name: str, values: Sequence[str]) -> Axis:
@@ -128,7 +124,7 @@ def order_axis(catalog: Catalog, model: Model, groups: Sequence[str]) -> Axis:
     """Return every order of the cards of the given group, or else of the model's own."""
     if len(groups) > 1:
         raise DealerError("--orders takes the cards of one group; name only one")
-    if group := next(iter([*groups, *named_groups(model)]), None):
+    if group := next(iter([*groups, *named_groups(catalog, model)]), None):
         cards = catalog.config.groups[group].cards
     else:
         cards = model.deployments[0].command_line().items(flags.DEVICE)
@@ -138,38 +134,41 @@ def order_axis(catalog: Catalog, model: Model, groups: Sequence[str]) -> Axis:
     return _axis("--device", (flag_choice("--device", order) for order in orders))
 
 
-def named_groups(model: Model) -> list[str]:
-    return [choice.group for choice in model.settings.groups or ()]
+def named_groups(catalog: Catalog, model: Model) -> list[str]:
+    """Return the model's groups. `groups: auto` names none."""
+    choices = model.settings.groups or ()
+    return [choice.group for choice in choices if choice.group in catalog.config.groups]
 
 
 def check_axes(model: Model, axes: Sequence[Axis]) -> Spellings:
-    """Refuse flags that the model's binary does not know, or that clash. Blocks."""
-    line = model.deployments[0].command_line()
-    program = line.launcher[-1]
-    # A wrapper script that ignores --help would load its model on cards that nobody holds.
-    text = ask(line.launcher, "--help", line.env) if flags.is_llama_server(program) else None
-    known = parse_help(text or "")
-    for choice in (choice for axis in axes for choice in axis.choices) if known else ():
-        for option in (*choice.options, *((flag,) for flag in choice.removed if flag not in known)):
-            for finding in check_flags(option, known, program):
-                is_switch = option[0] in known and not known[option[0]].values
-                fix = f"{option[0]} takes no value; write `set`, `unset` or nothing after it"
-                message = fix if is_switch and option[1:] else f"{finding.problem}; {finding.fix}"
-                raise DealerError(model.secrets.mask(message))
-    together = defaultdict(list)
-    for word, entry in known.items():
-        together[id(entry)].append(word)
-    spellings = Spellings(together.values())
+    """Refuse flags that the model's binary does not take, or that clash. Blocks."""
+    deployment = model.deployments[0]
+    if help := deployment.help:
+        line = deployment.command_line()
+        for choice in (choice for axis in axes for choice in axis.choices):
+            misspelt = (Option(flag, ()) for flag in choice.removed if not help.knows(flag))
+            for option in (*choice.options, *misspelt):
+                if mistake := _mistake(option, help, line):
+                    raise DealerError(model.secrets.mask(mistake))
+    spellings = Spellings((flag.spellings for flag in flags.KNOWN), help)
     _refuse_clashes(axes, spellings)
     return spellings
+
+
+def _mistake(option: Option, help: Help, line: CommandLine) -> str | None:
+    entry = help.entries.get(option.flag)
+    if entry and not entry.value_count and option.values:
+        return f"{option.flag} takes no value; write `set`, `unset` or nothing after it"
+    mistakes = help.mistakes(words_of([option]), line.program)
+    # A fork may take a flag that its --help does not list.
+    return next((str(mistake) for mistake in mistakes if entry or refuses(line, mistake)), None)
 
 
 def _refuse_clashes(axes: Sequence[Axis], spellings: Spellings) -> None:
     owned = {spellings.name(flag.spellings[0]) for flag in flags.OWNED}
     seen: set[str] = set()
     for axis in axes:
-        words = {w for c in axis.choices for w in (*c.removed, *c.env, *(o[0] for o in c.options))}
-        names = set(map(spellings.name, words))
+        names = {spellings.name(word) for c in axis.choices for word in (*c.flags, *c.env)}
         if names & owned:
             raise DealerError(f"the proxy sets {min(names & owned)} itself; leave it out")
         if names & seen:
@@ -191,7 +190,7 @@ def _set_choice(text: str) -> Choice:
 
 def _sets_axis(choices: Sequence[Choice]) -> Axis:
     """Return an axis of sets of flags, where each set is tried without the flags of the others."""
-    every = tuple(dict.fromkeys(option[0] for choice in choices for option in choice.options))
+    every = tuple(dict.fromkeys(option.flag for choice in choices for option in choice.options))
     name = " ".join(every)
     return _axis(
         name, (Choice(c.value, c.label or f"{name} unset", c.options, every) for c in choices)

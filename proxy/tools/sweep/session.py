@@ -13,6 +13,7 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
+from proxy.catalog.build import build_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.preflight import missing_files
 from proxy.concurrency import in_thread
@@ -22,6 +23,7 @@ from proxy.gpu.sensors import Sensors
 from proxy.llama import flags
 from proxy.llama.devices import is_cpu
 from proxy.llama.gguf import read_header
+from proxy.llama.settings import CONTEXT_STEP, slots
 from proxy.process.child import Supervisor
 from proxy.text import counted, duration
 from proxy.tools.proxy_client import ProxyClient
@@ -38,7 +40,6 @@ from proxy.tools.sweep.winner import advice, as_configuration
 from proxy.tools.sweep.workload import Workload
 
 TRAINED_CONTEXT = -1  # as the limit of the context search: the model's own length
-CONTEXT_STEP = 256
 _CONTEXT_PRECISION = 0.02
 
 
@@ -47,8 +48,11 @@ def plan_grid(
 ) -> Grid:
     """Return the grid that the user asked for. With nothing else, the model's groups are varied."""
     model = _find_model(catalog, name)
-    if not (varied or groups or orders) and len(axes.named_groups(model)) > 1:
-        groups = axes.named_groups(model)
+    if model.trial:  # the baseline is the model as configured, without the flags of a `try`
+        catalog = build_catalog(catalog.config, catalog.env, catalog)
+        model = catalog.models[model.name]
+    if not (varied or groups or orders) and len(axes.named_groups(catalog, model)) > 1:
+        groups = axes.named_groups(catalog, model)
     every = [axes.group_axis(catalog, groups)] if groups else []
     if orders:
         every.append(axes.order_axis(catalog, model, groups))
@@ -119,8 +123,7 @@ def _trained_context(deployment: Deployment) -> int:
     header = next(map(read_header, line.weight_files(flags.MODEL)), None)
     if not (header and header.context_length):
         raise DealerError("the model's own context length is unknown; write --max-context TOKENS")
-    slots = 1 if line.has(flags.KV_UNIFIED) else max(1, line.number(flags.PARALLEL) or 1)
-    return header.context_length * slots
+    return header.context_length * (1 if slots(line).unified else slots(line).count)
 
 
 class Session:
@@ -184,7 +187,7 @@ class Session:
         resume.finish()
         if self._winner is None:
             raise DealerError(f"no variant could be measured; see {resume.folder / 'logs'}")
-        entry = as_configuration(self._winner, self._grid.catalog.config)
+        entry = as_configuration(self._winner, self._grid.model)
         (resume.folder / "winner.yaml").write_text(entry, encoding="utf-8")
         if text := advice(self._grid, self._winner, self._options.try_command):
             print(f"\n{text}")
@@ -279,7 +282,7 @@ def _refuse_if_none_can_run(variants: Sequence[Variant]) -> None:
 
 
 def _require_power_readings(catalog: Catalog, variants: Sequence[Variant]) -> None:
-    matched = Sensors(catalog.cards, listed=catalog.devices).cards
+    matched = Sensors(catalog.cards, catalog.env, listed=catalog.devices).cards
     for variant in variants:
         gpus = [card for card in variant.deployment.cards if not is_cpu(card)]
         if unread := [card for card in gpus or ["the CPU"] if card not in matched]:

@@ -7,7 +7,7 @@ Everything here blocks.
 import itertools
 import math
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
@@ -19,8 +19,17 @@ from proxy.config.schema import Config, Group, GroupChoice
 from proxy.config.shell import split_command, take_assignments
 from proxy.errors import DealerError, SettingError
 from proxy.llama import flags
-from proxy.llama.flags import CommandLine
-from proxy.tools.sweep.axes import GROUP, SET, UNSET, Axis, Choice, Option, Spellings, split_options
+from proxy.llama.flags import CommandLine, Option, split_options
+from proxy.tools.sweep.axes import (
+    GROUP,
+    SET,
+    UNSET,
+    Axis,
+    Choice,
+    Spellings,
+    named_groups,
+    words_of,
+)
 from proxy.tools.sweep.keys import digest, variant_key
 
 _MOST_VARIANTS = 2000
@@ -66,20 +75,21 @@ class Grid:
         baseline = self.variant(())
         values = tuple(self._configured_value(axis, baseline.deployment) for axis in self.axes)
         baseline = replace(baseline, label=_AS_CONFIGURED, values=values, is_baseline=True)
-        found = {baseline.key: baseline}
+        found = {self._identity(baseline): baseline}
         for choices in itertools.product(*(axis.choices for axis in self.axes)):
             variant = self.variant(choices)
-            if choices and found.get(variant.key) is baseline:
+            identity = self._identity(variant)
+            if choices and found.get(identity) is baseline:
                 label = f"{variant.label} ({_AS_CONFIGURED})"
-                found[baseline.key] = replace(variant, label=label, is_baseline=True)
-            found.setdefault(variant.key, variant)
+                found[identity] = replace(variant, label=label, is_baseline=True)
+            found.setdefault(identity, variant)
         return list(found.values())
 
     def variant(self, choices: Sequence[Choice]) -> Variant:
         config, model, problem = self.catalog.config, self.model, None
         try:
             config = self._edited_config(choices)
-            model = build_catalog(config).models[model.name]
+            model = build_catalog(config, self.catalog.env, self.catalog).models[model.name]
         except ValidationError as error:
             problem = explain(error.errors()[0])[1]
         except (SettingError, ValueError) as error:
@@ -88,16 +98,26 @@ class Grid:
         label = mask(" ".join(choice.label for choice in choices))
         values = tuple(mask(choice.value) for choice in choices)
         deployment = model.deployments[0]
-        key = digest(label) if problem else variant_key(model.name, deployment, self.spellings)
+        key = digest(label) if problem else variant_key(model.name, deployment)
         return Variant(label, values, tuple(choices), config, model, key, problem and mask(problem))
 
     def added_options(self, choices: Sequence[Choice]) -> list[Option]:
         """Return the options that the choices add. Of two with one flag, the later one counts."""
         added: list[Option] = []
         for choice in choices:
-            added = [o for o in added if not self.spellings.find(choice.options, o[0])]
+            added = [o for o in added if not self.spellings.find(choice.options, o.flag)]
             added += choice.options
         return added
+
+    def _identity(self, variant: Variant) -> Hashable:
+        """Return what two variants share if they differ only in the spelling or order of flags."""
+        if variant.problem:
+            return variant.label
+        deployment, name = variant.deployment, self.spellings.name
+        options = sorted(split_options(deployment.command_line().args), key=lambda o: name(o.flag))
+        # A switch keeps its spelling, since --jinja and --no-jinja are one flag.
+        spelt = tuple((name(flag) if values else flag, values) for flag, values in options)
+        return spelt, deployment.cards, frozenset(deployment.env.items())
 
     def _configured_value(self, axis: Axis, deployment: Deployment) -> str:
         """Return what the baseline has on this axis, for its cell in the CSV."""
@@ -108,7 +128,7 @@ class Grid:
         if " " in axis.name:
             return _AS_CONFIGURED
         option = self.spellings.find(split_options(deployment.command_line().args), axis.name)
-        return self.model.secrets.mask(" ".join(option[1:]) or SET) if option else UNSET
+        return self.model.secrets.mask(" ".join(option.values) or SET) if option else UNSET
 
     def _edited_config(self, choices: Sequence[Choice]) -> Config:
         """Return the configuration with the variant as the model's first group. Raises ValueError.
@@ -120,32 +140,32 @@ class Grid:
         line = CommandLine(words, {})
         line.remove(*flags.OWNED)
         added = self.added_options(choices)
-        varied = [*(flag for c in choices for flag in c.removed), *(option[0] for option in added)]
-        varied_names = set(map(self.spellings.name, varied))
+        varied = {self.spellings.name(flag) for choice in choices for flag in choice.flags}
 
         def is_varied(option: Option) -> bool:
-            return self.spellings.name(option[0]) in varied_names
+            return self.spellings.name(option.flag) in varied
 
         original = split_options(line.args)
         command = [option for option in original if not is_varied(option)]
         groups, places = dict(config.groups), settings.groups
-        own_args = {p.group: split_options(self._split(p.args)) for p in places or ()}
+        named = named_groups(self.catalog, self.model)
+        own_args = {p.group: split_options(self._split(p.args)) for p in places or () if named}
         if chosen := next((c.group for c in choices if c.group), next(iter(own_args), None)):
             args = [option for option in own_args.pop(chosen, []) if not is_varied(option)]
             # Cards and split belong to a group, so another order or split makes another group.
             device, split = (self.spellings.find(added, flag) for flag in (_DEVICE, _SPLIT))
             args += [option for option in added if option not in (device, split)]
             group = groups[chosen].model_dump()
-            if device:
-                group["cards"] = device[-1]
-            if is_varied((_SPLIT,)):
-                group["split"] = split and split[-1]
+            if device and device.values:
+                group["cards"] = device.values[0]
+            if self.spellings.name(_SPLIT) in varied:
+                group["split"] = split and "".join(split.values)
             chosen = _add_group(groups, Group(**group), like=chosen)
             # What leaves the shared command moves into the args of the other groups.
             moved = list(filter(is_varied, original))
             others = {name: [*moved, *own] for name, own in own_args.items() if name != chosen}
             places = [
-                GroupChoice(group=name, args=_joined(options, " "))
+                GroupChoice(group=name, args=shlex.join(words_of(options)))
                 for name, options in {chosen: args, **others}.items()
             ]
         else:
@@ -154,12 +174,13 @@ class Grid:
         variables = {key: value for choice in choices for key, value in choice.env.items()}
         env = {k: v for k, v in (settings.env | variables).items() if v is not None}
         start = (*(f"{k}={v}" for k, v in assigned.items() if k not in variables), *line.launcher)
-        changes = {"cmd": _joined([start, *command], "\n  "), "groups": places, "env": env}
+        lines = [start, *(words_of([option]) for option in command)]
+        changes = {"cmd": "\n  ".join(map(shlex.join, lines)), "groups": places, "env": env}
         models = config.models | {self.model.name: settings.model_copy(update=changes)}
         return config.model_copy(update={"groups": groups, "models": models})
 
     def _split(self, command: str) -> list[str]:
-        return split_command(command, self.catalog.config.fragments)
+        return split_command(command, self.catalog.config.fragments, self.catalog.env)
 
 
 def _add_group(groups: dict[str, Group], group: Group, like: str) -> str:
@@ -169,7 +190,3 @@ def _add_group(groups: dict[str, Group], group: Group, like: str) -> str:
     name = next(name for name in names if groups.get(name, group) == group)
     groups[name] = group
     return name
-
-
-def _joined(options: Iterable[Option], between: str) -> str:
-    return between.join(map(shlex.join, options))

@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from proxy.config.schema import Config
-from proxy.tools.sweep.axes import Option, named_groups, split_options
+from proxy.catalog.models import Model
+from proxy.llama import flags
+from proxy.llama.flags import Option, split_options
+from proxy.tools.sweep.axes import words_of
 from proxy.tools.sweep.variants import Grid, Variant
 from proxy.tools.yaml_text import dump
 
@@ -18,7 +20,7 @@ def advice(grid: Grid, winner: Variant, try_command: Sequence[str]) -> str:
     baseline, spellings = grid.model.deployments[0], grid.spellings
     configured = split_options(baseline.command_line().args)
     added = grid.added_options(winner.choices)
-    new = [o for o in added if not _is_same(o, spellings.find(configured, o[0]))]
+    new = [o for o in added if not _is_same(o, spellings.find(configured, o.flag))]
     removed = dict.fromkeys(
         spellings.find(configured, flag)
         for choice in winner.choices
@@ -26,21 +28,26 @@ def advice(grid: Grid, winner: Variant, try_command: Sequence[str]) -> str:
         if not spellings.find(added, flag)
     )
     moves = list(_group_changes(grid, winner))
-    # `try` only appends flags, and a group's cards and split win over those.
-    beyond_try = [*moves, *(f"remove {shlex.join(o)}" for o in removed if o)]
+    # `try` only adds flags. It can reorder a group's cards and change its split, but not leave it.
+    beyond_try = [f"remove {_shown(option)}" for option in removed if option]
     beyond_try += _variable_changes(grid, winner)
-    if moves:
-        in_group = {spellings.name("--device"), spellings.name("--split-mode")}
-        new = [option for option in new if spellings.name(option[0]) not in in_group]
-    changes = beyond_try + [_flag_change(o, spellings.find(configured, o[0])) for o in new]
+    changes_group = any(c.group and c.group != baseline.group for c in winner.choices)
+    leaves_group = moves and (changes_group or set(winner.deployment.cards) != set(baseline.cards))
+    in_group = (*flags.DEVICE.spellings, *flags.SPLIT_MODE.spellings) if moves else ()
+    changes = moves + beyond_try
+    changes += [
+        _flag_change(option, spellings.find(configured, option.flag))
+        for option in new
+        if option.flag not in in_group
+    ]
     if not changes:
         return ""
     lines = [f"To adopt it, change {grid.model.name} in the configuration:"]
     lines += [f"  {change}" for change in changes]
-    if beyond_try:
+    if beyond_try or leaves_group:
         lines.append("`try` cannot run this variant, since it only adds flags.")
     else:
-        words = [*try_command, grid.model.name, "--", *(word for o in new for word in o)]
+        words = [*try_command, grid.model.name, "--", *words_of(new)]
         lines += ["To try it first, with the file left as it is:", f"  {shlex.join(words)}"]
     return winner.model.secrets.mask("\n".join(lines))
 
@@ -49,17 +56,22 @@ def _is_same(option: Option, configured: Option | None) -> bool:
     """Switches are compared by spelling, since --jinja and --no-jinja are one flag."""
     if configured is None:
         return False
-    return option[1:] == configured[1:] if option[1:] else option == configured
+    return option.values == configured.values if option.values else option == configured
 
 
 def _flag_change(option: Option, configured: Option | None) -> str:
     if configured:
-        return f"replace {shlex.join(configured)} with {shlex.join(option)}"
-    return f"add {shlex.join(option)}"
+        return f"replace {_shown(configured)} with {_shown(option)}"
+    return f"add {_shown(option)}"
+
+
+def _shown(option: Option) -> str:
+    return shlex.join(words_of([option]))
 
 
 def _group_changes(grid: Grid, winner: Variant) -> Iterator[str]:
-    if (first := named_groups(winner.model)[:1]) != named_groups(grid.model)[:1]:
+    first = [place.group for place in winner.model.settings.groups or ()][:1]
+    if first != [place.group for place in grid.model.settings.groups or ()][:1]:
         if first[0] not in grid.catalog.config.groups:
             group = winner.config.groups[first[0]]
             split = f", split: {group.split}" if group.split else ""
@@ -76,7 +88,7 @@ def _variable_changes(grid: Grid, winner: Variant) -> Iterator[str]:
                 yield f"{change} its env"
 
 
-def as_configuration(variant: Variant, original: Config) -> str:
+def as_configuration(variant: Variant, original: Model) -> str:
     """Return the keys to replace in the configuration. They make a valid file on their own too."""
     name, settings, mask = variant.model.name, variant.model.settings, variant.model.secrets.mask
     places = settings.groups or []
@@ -86,10 +98,14 @@ def as_configuration(variant: Variant, original: Config) -> str:
             {"group": place.group, "args": mask(place.args)} if place.args else place.group
             for place in places
         ]
-    if settings.env or original.models[name].env:
+    if settings.env or original.settings.env:
         entry["env"] = {key: mask(value) for key, value in settings.env.items()}
     entry["cmd"] = mask(settings.cmd or "") + "\n"
-    groups = {p.group: variant.config.groups[p.group].model_dump(exclude_none=True) for p in places}
+    groups = {
+        p.group: variant.config.groups[p.group].model_dump(exclude_none=True)
+        for p in places
+        if p.group in variant.config.groups
+    }
     text = dump(({"groups": groups} if groups else {}) | {"models": {name: entry}})
     notes = ["# Replace these keys in your configuration, and keep the model's others.\n"]
     if "***" in text:

@@ -187,6 +187,11 @@ _MODEL_PRESET = re.compile(r"--(?!spec-).+-(default|spec)")
 _FLAG_WORD = re.compile(r"--?[A-Za-z]")
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _SUBCOMMANDS = ("serve", "server")  # as in `llama serve`
+# Programs that run a command in a container or on another machine.
+_RUNS_ELSEWHERE = (
+    *("docker", "docker-compose", "podman", "nerdctl", "kubectl", "lxc", "incus"),
+    *("ssh", "mosh"),
+)
 # Programs that run the rest of their command line, and the words that are still their own.
 _PREFIX_PROGRAMS = ("env", "numactl", "taskset", "nice", "ionice", "chrt", "stdbuf", "nohup")
 _PREFIX_ARGUMENT = re.compile(r"-.*|[\d,-]+|0x[\da-fA-F]+|all")
@@ -267,7 +272,7 @@ class CommandLine:
         names = [Path(word).name for word in self.launcher]
         if names[0] in ("sh", "bash", "zsh") and self.argv[1:2] in (("-c",), ("-lc",)):
             return f"{names[0]} -c"
-        return next((name for name in names if name in ("docker", "podman", "ssh")), None)
+        return next((name for name in names if name in _RUNS_ELSEWHERE), None)
 
     @property
     def model_preset(self) -> str:

@@ -40,6 +40,7 @@ MISTAKES = [
     ("models:\n  a:\n    cmd: --model x", "put the program"),
     ("models:\n  a:\n    cmd: '# nothing'", "names no program"),
     ("models:\n  a:\n    cmd: sudo docker run img llama-server", "`docker` line needs `engine"),
+    ("models:\n  a:\n    cmd: kubectl exec pod -- llama-server", "`kubectl` line needs `engine"),
     ("models:\n  a:\n    cmd: bash -c 'llama-server -m x'", "`bash -c` line needs `engine"),
     ("models:\n  a:\n    cmd: vllm serve x --port ${PORT}", "`vllm` line needs `engine"),
     ("models:\n  a:\n    cmd: python3 -m sglang.launch_server", "line needs `engine"),

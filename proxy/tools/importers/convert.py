@@ -17,7 +17,7 @@ from proxy.config.shell import split_command, take_assignments
 from proxy.errors import DealerError, KeyPath, SettingError
 from proxy.gpu.sensors import match_family
 from proxy.llama import flags, settings
-from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, visible_ids
+from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, is_rpc, visible_ids
 from proxy.llama.flags import CommandLine
 from proxy.text import some_of
 from proxy.tools.importers.draft import Draft
@@ -110,6 +110,11 @@ def _keep_fitting(draft: Draft, catalog: Catalog, model: Model) -> None:
     if deployment.help and not deployment.help.knows(flags.FIT):
         draft.note(model.name, "it gets --n-gpu-layers all; state a number if it does not fit so")
     elif settings.fits_itself(written):
+        draft.note(
+            model.name,
+            "`--fit on` is added, so that layers which do not fit still go to the CPU; "
+            "without it, such a load fails",
+        )
         lines = command.rstrip("\n").split("\n")
         if len(lines) == 1 and "#" not in command:
             draft.models[model.name]["cmd"] = f"{lines[0]} --fit on"
@@ -151,16 +156,17 @@ def _has_unreadable_mask(model: Model) -> bool:
     return bool(deployment.warning) and any(name in deployment.env for name in MASK_VARIABLES)
 
 
+def _can_share(model: Model) -> bool:
+    """Whether it is a llama-server on known cards. An RPC server takes one client at a time."""
+    is_known = model.settings.is_llama and not _has_unreadable_mask(model)
+    return is_known and not any(c == ALL_CARDS or is_rpc(c) for c in model.deployments[0].cards)
+
+
 def _keep_together(draft: Draft, catalog: Catalog) -> None:
     """Let models that ran together share their cards, and note where that differs from before."""
     local = {name: m for name, m in catalog.models.items() if not m.settings.is_remote}
     cards = {name: set(model.deployments[0].cards) for name, model in local.items()}
-    measurable = {
-        name
-        for name, model in local.items()
-        if model.settings.is_llama and ALL_CARDS not in cards[name]
-        if not _has_unreadable_mask(model)
-    }
+    measurable = {name for name, model in local.items() if _can_share(model)}
     rivals = {a: {b for b in local if a != b and cards[a] & cards[b]} for a in local}
     companions = {a: {b for b in local if a != b and draft.ran_together(a, b)} for a in local}
     sharing = {name for name in measurable if rivals[name] & companions[name] & measurable}

@@ -14,6 +14,7 @@ from proxy.config.document import json_value
 from proxy.config.load import explain
 from proxy.config.schema import FIXED_FIELDS
 from proxy.config.shell import PORT, split_command, take_assignments
+from proxy.config.values import Address
 from proxy.errors import SettingError
 from proxy.llama import flags
 from proxy.llama.binary import read_help
@@ -204,7 +205,10 @@ class _ModelReader:
 
     def _is_llama(self, line: CommandLine) -> bool:
         """Whether the command runs a llama-server or a fork, with flags that reach it directly."""
-        if line.barrier:
+        host = urlsplit(self.model.proxy.replace(PORT, "0")).hostname or "localhost"
+        is_elsewhere = host not in _USUAL_HOSTS and not Address(host, 0).is_loopback
+        # A program in front of a server on another host is what gets there, so it must not run.
+        if line.barrier or (is_elsewhere and line.program != line.launcher[0]):
             return False
         if line.names_llama_server:
             return True

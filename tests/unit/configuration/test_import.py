@@ -290,6 +290,7 @@ def test_a_command_keeps_its_words(text, macro):
 
 def test_a_server_on_another_host_is_still_started_and_stopped(machine):
     machine.install({}, "docker")
+    machine.install({}, "hop")
     text = """
         models:
           red:
@@ -298,13 +299,13 @@ def test_a_server_on_another_host_is_still_started_and_stopped(machine):
             proxy: http://red.invalid:8000
             ttl: 60
           blue: {cmd: ./start.sh blue, proxy: "http://box.invalid:9000"}
-          green: {cmd: ./start.sh green, proxy: "http://box.invalid:9000"}
+          green: {cmd: hop box llama-server -m m, proxy: "http://box.invalid:9000"}
     """
     red, blue, green = imported(machine, text)[0].models.values()
     assert (red.settings.url, red.settings.ttl) == ("http://red.invalid:8000", 60)
     assert (red.deployments[0].argv[1], red.stop_argv) == ("run", ("docker", "stop", "red"))
     assert set(blue.deployments[0].cards) & set(green.deployments[0].cards)
-    assert not (machine.folder / "docker.ran").exists()
+    assert not list(machine.folder.glob("*.ran"))
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ KEY_TYPE = _flag("--cache-type-k -ctk", "CACHE_TYPE_K")
 VALUE_TYPE = _flag("--cache-type-v -ctv", "CACHE_TYPE_V")
 FULL_WINDOW = _switch("--swa-full", "SWA_FULL")
 CACHE_RAM = _flag("--cache-ram -cram", "CACHE_RAM")
+CACHE_IDLE_SLOTS = _switch("--cache-idle-slots", "CACHE_IDLE_SLOTS", off="--no-cache-idle-slots")
 CHECKPOINTS = _flag("--ctx-checkpoints --swa-checkpoints -ctxcp", "CTX_CHECKPOINTS")
 SLEEP_IDLE = _flag("--sleep-idle-seconds")
 
@@ -168,7 +169,7 @@ _CACHE_NEUTRAL = re.compile(
     | sleep-idle-seconds
     # How much cache there is.
     | c | ctx-size | kv-unified-per-slot | cram | cache-ram | ctxcp | (ctx|swa)-checkpoints
-    | cms | checkpoint-min-.*
+    | cms | checkpoint-min-.* | (no-)?cache-idle-slots
     # Drafting.
     | spec-.* | .*-draft | md | devd | ngld | otd | lc[sd] | lookup-cache.*
     # The prompt's text, which is compared anyway, and what is done with predictions.

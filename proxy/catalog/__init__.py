@@ -10,8 +10,11 @@ A `Catalog` is immutable, and a reload replaces it whole. It holds:
 
 `build` makes the catalog. It asks `inventory` what the binaries say of their cards and flags,
 `deployments` for each model's commands, and `trials` for flags that the user is trying out.
-`watcher` builds it again when a file changes.
+`folders` finds the models that have no entry. `watcher` builds it again when a file changes.
 
 The other modules read a catalog: `specs` for the scheduler, `metadata` for the model list, and
 `preflight` and `files` to tell whether a load can work.
+
+A *measured* model has `groups: auto` or `vram: auto`. `sizing` works out its *fit*: how many cards
+it needs and how much of each. `memory` remembers the measurements that this rests on.
 """

@@ -12,29 +12,37 @@ from pathlib import Path
 from yarl import URL
 
 from proxy.catalog.deployments import ModelBuilder
+from proxy.catalog.folders import Scan, scan_folders
 from proxy.catalog.inventory import Inventory
 from proxy.catalog.models import Catalog, Deployment, Model, Target
 from proxy.catalog.trials import Trial, TrialsFile
+from proxy.config.document import Document
 from proxy.config.load import ConfigFile, suggest
-from proxy.config.schema import Config, Parameters
+from proxy.config.schema import AUTO, Config, ModelSettings, Parameters
 from proxy.config.secrets import secrets_in
 from proxy.config.shell import PORT
 from proxy.config.values import Address
 from proxy.errors import KeyPath, SettingError
+from proxy.llama import flags
 from proxy.llama.devices import ALL_CARDS, canonical
+from proxy.llama.files import file_stamp
 from proxy.llama.flags import Problem
 
 log = logging.getLogger("dealer")
 
+NO_FILE = Path(os.devnull)
+
 
 def load_catalog(
-    path: Path, env: Mapping[str, str] = os.environ, previous: Catalog | None = None
+    path: Path | None, env: Mapping[str, str] = os.environ, previous: Catalog | None = None
 ) -> Catalog:
     """Read a configuration file and its trials. Raises DealerError with the file and line.
 
     Blocks while binaries answer. For a binary that does not, its answers in `previous` stand.
+    Without a path, the configuration is what the DEALER_* variables say.
     """
-    file = ConfigFile(path, env)
+    file = ConfigFile(path or NO_FILE, env, None if path else Document("{}", env))
+    path = file.path
     config, trials = file.parse(), TrialsFile(path, env).read(time.time())
     with file.locating():
         return with_trials(config, env, previous, trials)
@@ -68,23 +76,69 @@ def build_catalog(
         ModelBuilder(name, settings, config, inventory, (trials or {}).get(name))
         for name, settings in config.models.items()
     ]
-    for builder in builders:
+    scan = scan_folders(folder_paths(config, env), previous.scan if previous else None)
+    found = _folder_builders(config, scan, inventory, trials or {})
+    for builder in (*builders, *found.values()):
         builder.survey()
     secrets = [*secrets_in(env), *(entry.key for entry in config.api_keys)]
     drafts = []
     for builder in builders:
         drafts.append(builder.build(secrets))
         inventory.note(card for d in drafts[-1].all_deployments for card in d.cards)
+    served, notes = _not_overridden(config, drafts, scan)
+    drafts += [found[name].build(secrets) for name in served]
+    inventory.note(card for model in drafts for card in model.deployments[0].cards)
     # "Every card" can be resolved only now that all other claims are known.
     models = {model.name: _with_final_cards(model, config, inventory) for model in drafts}
     _check_fixed_addresses(models.values())
     names = _targets_by_name(config, models)
-    catalog = Catalog(config, models, names, inventory.distinct_devices(), env, inventory.answers)
+    devices = inventory.distinct_devices()
+    catalog = Catalog(config, models, names, devices, env, inventory.answers, scan, notes)
     if (default := config.default_model) and not catalog.find(default):
         raise SettingError(
             ("default_model",), f"unknown model {default}; {suggest(default, names)}"
         )
     return catalog
+
+
+def folder_paths(config: Config, env: Mapping[str, str]) -> list[Path]:
+    """Return the paths of `folders`, with ~ standing for the home folder of `env`."""
+    home = Path(env.get("HOME") or Path.home())
+    paths = (folder.path for folder in config.folders)
+    return [home.joinpath(*path.parts[1:]) if path.parts[:1] == ("~",) else path for path in paths]
+
+
+def _folder_builders(
+    config: Config, scan: Scan, inventory: Inventory, trials: Mapping[str, Trial]
+) -> dict[str, ModelBuilder]:
+    settings = [
+        ModelSettings.model_validate({"cmd": folder.cmd, "groups": AUTO})
+        for folder in config.folders
+    ]
+    return {
+        name: ModelBuilder(name, settings[found.folder], config, inventory, trials.get(name), found)
+        for name, found in scan.models.items()
+    }
+
+
+def _not_overridden(
+    config: Config, entries: list[Model], scan: Scan
+) -> tuple[list[str], tuple[str, ...]]:
+    """Return the folders' models whose name and file no entry has, and notes on all left out."""
+    if not scan.models:
+        return [], scan.notes
+    names = {*config.pools, *(name for m in entries for name in (m.name, *m.settings.aliases))}
+    lines = (model.deployments[0].command_line() for model in entries if model.settings.is_llama)
+    stamps = {file_stamp(path) for line in lines for path in line.weight_files(flags.MODEL)[:1]}
+    served, notes = [], list(scan.notes)
+    for name, found in scan.models.items():
+        if file_stamp(found.path) in stamps:
+            continue
+        if name in names:
+            notes.append(f"{found.path} would be named {name}, which the configuration uses")
+        else:
+            served.append(name)
+    return served, tuple(notes)
 
 
 def _check_access(config: Config) -> None:
@@ -120,6 +174,8 @@ def _with_final_cards(model: Model, config: Config, inventory: Inventory) -> Mod
                 warning = Problem(
                     f"{card} may be {' or '.join(twins)}", "say which under same_cards"
                 )
+                if deployment.is_auto:
+                    raise SettingError(("models", model.name, "groups"), str(warning))
         group = deployment.group or _group_name(cards, model, config, inventory)
         return replace(deployment, cards=cards, group=group, warning=warning)
 

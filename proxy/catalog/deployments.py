@@ -1,21 +1,23 @@
 """Turns one model's settings into its final commands, one for each group that it may run on."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from proxy.catalog.folders import FoundModel
 from proxy.catalog.inventory import Inventory
 from proxy.catalog.models import Deployment, Model, Prefill, backend_environment
 from proxy.catalog.trials import Trial
 from proxy.config.load import suggest
-from proxy.config.schema import Config, GroupChoice, ModelSettings
+from proxy.config.schema import AUTO, Config, GroupChoice, ModelSettings
 from proxy.config.secrets import Secrets
 from proxy.config.shell import PID, PORT, split_command, take_assignments
 from proxy.errors import SettingError
 from proxy.llama import flags
 from proxy.llama.claims import Claim, check_readable, claim_group, claim_pasted, forbid_silent_spill
-from proxy.llama.devices import Numbering, canonical, endpoint
-from proxy.llama.flags import CommandLine
+from proxy.llama.devices import Numbering, canonical, endpoint, family_and_number, is_cpu, is_rpc
+from proxy.llama.flags import CommandLine, Problem
 from proxy.llama.help import Help
 
 _OTHER_ENGINES = ("vllm", "sglang", "ollama", "koboldcpp", "whisper-server", "sd-server")
@@ -35,7 +37,10 @@ class ModelBuilder:
         config: Config,
         inventory: Inventory,
         trial: Trial | None = None,
+        found: FoundModel | None = None,
     ) -> None:
+        """`found` is given for a model from a folder, whose settings are the folder's."""
+        self._found = found
         self._name = name
         self._settings = settings
         self._config = config
@@ -84,12 +89,56 @@ class ModelBuilder:
         settings = self._settings
         if settings.is_remote:
             return (Deployment("remote", (), (), {}, is_llama=False),)
+        if self._found or (settings.asks_auto_groups and AUTO not in self._config.groups):
+            return (self._automatic(settings.groups[0].args if settings.groups else ""),)
         if settings.groups is None:
             return (self._pasted(self._inventory.cards_seen_by(self._line([]))),)
         if not settings.groups:
             with self._at("groups"):
                 return (self._on_cards("none", [], None, []),)
         return self._on_groups(self._groups_on_trial(settings.groups), [], "groups")
+
+    def _automatic(self, args: str) -> Deployment:
+        """Return the command without cards, and with all those that it may be given."""
+        with self._at("groups"):
+            if not self._settings.is_llama:
+                raise ValueError(
+                    "only a llama-server can be measured; name groups in place of auto"
+                )
+            line = self._line(self._split(args))
+            names, warning = self._cards_to_choose_from(line)
+            line.remove(flags.DEVICE, flags.TENSOR_SPLIT, flags.MAIN_GPU)
+            try:
+                claim_group(
+                    self._line(self._split(args)), [], None, self._numbering(line), self._help
+                )
+            except ValueError as error:
+                cause = str(error).partition(", ")[0]
+                raise ValueError(
+                    f"with `groups: auto` the command may name no card: {cause}"
+                ) from None
+        if self._found:
+            self._found.add_files(line, self._help)
+        deployment = self._llama(AUTO, line, Claim(tuple(names), warning=warning))
+        return replace(deployment, auto_names=names)
+
+    def _cards_to_choose_from(self, line: CommandLine) -> tuple[dict[str, str], Problem | None]:
+        """Return the binary's cards and the RPC cards under `cards`; failing those, the CPU."""
+        local, numbering = [], self._numbering(line)
+        for card in self._inventory.cards_seen_by(line):
+            with suppress(ValueError):  # the model's own mask hides the card
+                if not is_cpu(numbering.to_model(card)):
+                    local.append(card)
+        # A build with Vulkan beside ROCm or CUDA lists each card twice.
+        local = [card for card in local if family_and_number(card)[0] != "Vulkan"] or local
+        stated = list(map(canonical, self._config.cards))
+        cards = [*local, *(card for card in stated if is_rpc(card) and card == endpoint(card))]
+        warning = None
+        if not (cards := cards or list(filter(is_cpu, stated))):
+            cards = ["CPU0"]
+            fix = "use a build for your cards, or name RPC cards or CPU0 under `cards`"
+            warning = Problem(f"{line.program} lists no card, so it runs on the CPU", fix)
+        return {self._inventory.main_name(card): card for card in cards}, warning
 
     def _prefill(self) -> Prefill | None:
         if (prefill := self._settings.prefill) is None:
@@ -131,15 +180,16 @@ class ModelBuilder:
             cards = tried
         if self._trial_line().has(flags.SPLIT_MODE):
             split = None
-        return self._llama(
-            group, line, claim_group(line, cards, split, self._numbering(line), self._help)
-        )
+        claim = claim_group(line, cards, split, self._numbering(line), self._help)
+        forbid_silent_spill(line, self._help)
+        return self._llama(group, line, claim)
 
     def _pasted(self, known_cards: Sequence[str]) -> Deployment:
         """Return the command on the cards that it names itself. `build.py` names its group."""
         line = self._line([])
         with self._at("cmd"):
             claim = claim_pasted(line, self._numbering(line), known_cards, self._help)
+        forbid_silent_spill(line, self._help)
         return self._llama("", line, claim)
 
     def _other_engine(self, group: str, cards: list[str], args: list[str]) -> Deployment:
@@ -155,7 +205,6 @@ class ModelBuilder:
         return Deployment(group, claimed, argv, self._env, False, proxy_env=self._inventory.env)
 
     def _llama(self, group: str, line: CommandLine, claim: Claim) -> Deployment:
-        forbid_silent_spill(line, self._help)
         line.remove(*flags.OWNED)
         for flag in filter(line.ini_values, flags.URL_CHANGING):
             line.set(flag, "")
@@ -220,7 +269,12 @@ class ModelBuilder:
         try:
             yield
         except ValueError as error:
-            raise SettingError(("models", self._name, *key), str(error)) from None
+            path = (
+                ("folders", self._found.folder, "cmd")
+                if self._found
+                else ("models", self._name, *key)
+            )
+            raise SettingError(path, str(error)) from None
 
 
 def _replace_options(line: CommandLine, words: Sequence[str], help: Help | None) -> None:

@@ -13,7 +13,10 @@ from enum import Enum, auto
 from pathlib import Path
 
 from proxy.errors import DealerError
+from proxy.llama import flags
+from proxy.llama.flags import CommandLine
 from proxy.llama.gguf import Header, read_header, read_layout
+from proxy.llama.help import Help
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
 _QUANTISATION = re.compile(
@@ -51,6 +54,19 @@ class FoundModel:
     projector: Path | None = None
     draft: Path | None = None
     draft_type: str | None = None  # for --spec-type
+
+    def add_files(self, line: CommandLine, help: Help | None) -> None:
+        """Complete the folder's command. What that says itself of drafts or projectors stands."""
+        line.set(flags.MODEL, str(self.path))
+        if self.projector and not line.has(flags.PROJECTOR, flags.NO_PROJECTOR):
+            line.set(flags.PROJECTOR, str(self.projector))
+        types = help.entries.get(flags.SPEC_TYPE.spellings[0]) if help else None
+        can_draft = types is not None and self.draft_type in types.choices
+        if can_draft and not line.has(flags.DRAFT_MODEL, flags.SPEC_TYPE):
+            line.set(flags.DRAFT_MODEL, str(self.draft))
+            line.set(flags.SPEC_TYPE, str(self.draft_type))
+        if self.kind is not Kind.CHAT:
+            line.set(flags.RERANK if self.kind is Kind.RERANKING else flags.EMBEDDINGS)
 
 
 @dataclass(frozen=True)

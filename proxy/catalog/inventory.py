@@ -81,6 +81,10 @@ class Inventory:
         """Return the listed cards, without those that `same_cards` gives another name."""
         return {n: d for n, d in self.devices.items() if self._same.get(n, n) == n}
 
+    def main_name(self, card: str) -> str:
+        """Return the name that `same_cards` gives a card, or else its own."""
+        return self._same.get(card, card)
+
     def settle(self, cards: Iterable[str]) -> tuple[str, ...]:
         """Return every card that these names may mean. Call it once all claims are noted."""
         settled = []
@@ -89,7 +93,7 @@ class Inventory:
                 settled += self.local_cards() or [ALL_CARDS]
             else:
                 settled += [card, *self.possible_twins(card)]
-        return tuple(dict.fromkeys(self._same.get(card, card) for card in settled))
+        return tuple(dict.fromkeys(map(self.main_name, settled)))
 
     def possible_twins(self, card: str) -> list[str]:
         """Return the cards in use that this Vulkan card may be under another name."""

@@ -3,21 +3,25 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from proxy.catalog.folders import Scan
 from proxy.catalog.trials import Trial
-from proxy.config.schema import Config, ModelSettings, Parameters
+from proxy.config.schema import AUTO, Config, ModelSettings, Parameters
 from proxy.config.secrets import Secrets
 from proxy.errors import ApiError, bad_request
 from proxy.llama import flags
 from proxy.llama.binary import Device
+from proxy.llama.claims import claim_group, forbid_silent_spill
+from proxy.llama.devices import Numbering, canonical
 from proxy.llama.flags import CommandLine, Ini, Problem
 from proxy.llama.help import Help
 from proxy.llama.settings import listens_on_socket
 from proxy.records import Priority
+from proxy.scheduler.specs import auto_group, cards_of_auto_group
 from proxy.text import some_of
 
 _OWNED_VARIABLES = {flag.variable for flag in flags.OWNED}
@@ -45,6 +49,24 @@ class Deployment:
     ini: Ini = field(default=(), repr=False)  # what llama.cpp's config.ini files set
     help: Help | None = field(default=None, repr=False, compare=False)  # None if not known
     proxy_env: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    # With `groups: auto`, `cards` are those to choose from, and this has the binary's names.
+    auto_names: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether its cards are still to be chosen. Only the result of `on` can be launched."""
+        return bool(self.auto_names)
+
+    def on(self, cards: Sequence[str]) -> "Deployment":
+        """Return the command of a model with `groups: auto` on these cards."""
+        line = self.command_line()
+        names = [self.auto_names.get(card, card) for card in cards]
+        claim = claim_group(line, names, None, Numbering(self.proxy_env, line.env), self.help)
+        forbid_silent_spill(line, self.help)
+        group, env = auto_group(cards), {**self.env, **claim.env}
+        return replace(
+            self, group=group, cards=tuple(cards), argv=line.argv, env=env, auto_names={}
+        )
 
     def environment(self) -> dict[str, str]:
         """Return every variable that the process gets."""
@@ -99,8 +121,15 @@ class Model:
         """Its deployments, and those that only prefill."""
         return self.deployments + (self.prefill.deployments if self.prefill else ())
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is placed by its measured memory: it has `groups: auto` or `vram: auto`."""
+        return self.settings.vram == AUTO or self.deployments[0].is_auto
+
     def deployment(self, group: str) -> Deployment:
-        return next(d for d in self.all_deployments if d.group == group)
+        """Return the deployment on a group, which may be cards that the scheduler has chosen."""
+        written = (d for d in self.all_deployments if d.group == group)
+        return next(written, None) or self.deployments[0].on(cards_of_auto_group(group))
 
     def shown_command(self, deployment: Deployment) -> str:
         """Return the command, or a remote model's url, with secrets masked."""
@@ -143,12 +172,24 @@ class Catalog:
     devices: Mapping[str, Device]  # what --list-devices printed
     env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # the proxy's
     answers: Mapping[tuple[str, ...], Answers] = field(default_factory=dict, repr=False)
+    scan: Scan = field(default_factory=Scan, repr=False)  # what the folders held
+    notes: tuple[str, ...] = ()  # on the files in the folders that are not served
 
     @cached_property
     def cards(self) -> list[str]:
         """Every card that is listed or claimed."""
         claimed = {c for m in self.models.values() for d in m.all_deployments for c in d.cards}
         return sorted(claimed | set(self.devices), key=lambda card: (len(card), card))
+
+    def main_name(self, card: str) -> str:
+        """Return the name under which a card is claimed, which `same_cards` may have changed."""
+        renamed = {canonical(name): canonical(to) for name, to in self.config.same_cards.items()}
+        return renamed.get(canonical(card), canonical(card))
+
+    @cached_property
+    def stated_sizes(self) -> dict[str, int]:
+        """The bytes that `cards` lets models use."""
+        return {self.main_name(name): card.vram for name, card in self.config.cards.items()}
 
     def listed_names(self) -> list[str]:
         """Return the names that may be shown to clients: no patterns, and no unlisted models."""

@@ -7,34 +7,38 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from proxy.catalog.build import load_catalog, with_trials
+from proxy.catalog.build import NO_FILE, folder_paths, load_catalog, with_trials
+from proxy.catalog.folders import scan_folders
 from proxy.catalog.models import Catalog
 from proxy.catalog.trials import TrialsFile
 from proxy.concurrency import in_thread
 from proxy.errors import DealerError
 from proxy.llama.files import Stamp, file_stamp
 from proxy.llama.flags import ini_files
+from proxy.text import some_of
 
 log = logging.getLogger("dealer")
 
 _POLL_SECONDS = 0.5
+_SCAN_SECONDS = 2
 _QUIET_POLLS = 2  # an editor may write a file in several steps
 
 
 class ConfigWatcher:
-    """Watches the configuration, its trials and llama.cpp's config.ini files.
+    """Watches the configuration, its folders, its trials and llama.cpp's config.ini files.
 
     It polls, because inotify misses changes to a file that is bind-mounted into a container.
     """
 
-    def __init__(self, path: Path, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, path: Path | None, env: Mapping[str, str] = os.environ) -> None:
         self.path = path
         self.problem: str | None = None  # why the file as it stands is not in force
         self._env = env
-        self._trials = TrialsFile(path, env)
-        self._files = (path, self._trials.path, *ini_files(env))
+        self._trials = TrialsFile(path or NO_FILE, env)
+        self._files = (*([path] if path else ()), self._trials.path, *ini_files(env))
         self._asked = asyncio.Event()
         self._tried = self._stamps()
         self._tried_at = time.time()
@@ -42,8 +46,9 @@ class ConfigWatcher:
 
     def load(self) -> Catalog:
         """Return the first catalog. Blocks, and raises DealerError."""
-        self._in_force = load_catalog(self.path, self._env)
-        return self._in_force
+        catalog = load_catalog(self.path, self._env)
+        self._put_in_force(catalog)
+        return catalog
 
     def ask(self) -> None:
         """Reload now, whether or not a file has changed."""
@@ -52,7 +57,7 @@ class ConfigWatcher:
     async def run(self, apply: Callable[[Catalog], object]) -> None:
         """Hand each new catalog to `apply`, which may refuse it with DealerError."""
         while True:
-            await self._wait_for_change()
+            await self._wait_for_change(apply)
             try:
                 catalog = await in_thread(load_catalog, self.path, self._env, self._in_force)
                 if inspect.isawaitable(result := apply(catalog)):  # TRANSITION
@@ -63,25 +68,58 @@ class ConfigWatcher:
                 log.error("keeping the old configuration: %s", error, exc_info=unexpected)
                 await self._apply_trials_alone(apply)
             else:
-                self._in_force, self.problem = catalog, None
-                log.info("reloaded %s", self.path)
+                self.problem = None
+                log.info("reloaded %s", self.path or "the configuration")
+                self._put_in_force(catalog)
+
+    def _put_in_force(self, catalog: Catalog) -> None:
+        """Keep a catalog as the one that is in use, and log what is new in its folders."""
+        old, self._in_force = self._in_force, catalog
+        before = old.scan.models.keys() if old else set()
+        now = catalog.scan.models.keys()
+        for verb, names in (("found", now - before), ("gone from the folders:", before - now)):
+            if names:
+                log.info("%s %s", verb, some_of(sorted(names)))
+        for note in sorted(set(catalog.notes).difference(old.notes if old else ())):
+            log.warning("left out: %s", note)
+
+    async def _scan_folders(self, apply: Callable[[Catalog], object]) -> None:
+        """Serve what the folders hold now, also while the configuration file has a mistake."""
+        if not ((old := self._in_force) and old.config.folders):
+            return
+        scan = await in_thread(scan_folders, folder_paths(old.config, self._env), old.scan)
+        self._in_force = replace(old, scan=scan)  # so that each change is tried only once
+        if scan != old.scan:
+            try:
+                catalog = await self._rebuild(self._in_force)
+                apply(catalog)
+            except DealerError as error:
+                log.error("keeping the old models of the folders: %s", error)
+            else:
+                self._in_force = old
+                self._put_in_force(catalog)
+
+    async def _rebuild(self, old: Catalog) -> Catalog:
+        trials = await in_thread(self._trials.read, time.time())
+        return await in_thread(with_trials, old.config, self._env, old, trials)
 
     async def _apply_trials_alone(self, apply: Callable[[Catalog], object]) -> None:
         """End trials on time even while the configuration file holds a mistake."""
         if (old := self._in_force) and any(model.trial for model in old.models.values()):
-            trials = await in_thread(self._trials.read, time.time())
             with contextlib.suppress(DealerError):  # `problem` already tells of a failed reload
-                catalog = await in_thread(with_trials, old.config, self._env, old, trials)
-                apply(catalog)
-                self._in_force = catalog
+                apply(catalog := await self._rebuild(old))
+                self._put_in_force(catalog)
 
-    async def _wait_for_change(self) -> None:
-        seen, quiet = self._tried, 0
+    async def _wait_for_change(self, apply: Callable[[Catalog], object]) -> None:
+        seen, quiet, scanned_at = self._tried, 0, time.monotonic()
         while not (self._asked.is_set() or self._has_trial_ended()):
             if seen != self._tried and quiet >= _QUIET_POLLS:
                 break
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._asked.wait(), _POLL_SECONDS)
+            if time.monotonic() - scanned_at >= _SCAN_SECONDS:
+                await self._scan_folders(apply)
+                scanned_at = time.monotonic()
             stamps = await in_thread(self._stamps)
             seen, quiet = stamps, quiet + 1 if stamps == seen else 0
         self._asked.clear()

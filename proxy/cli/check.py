@@ -13,8 +13,10 @@ from typing import Any
 
 from proxy.catalog.build import load_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
+from proxy.catalog.sizing import Fit
 from proxy.cli.options import add_config_option
 from proxy.config.json_schema import json_schema
+from proxy.llama.devices import is_rpc
 from proxy.text import counted, duration, some_of
 from proxy.tools.check import Peers, Report, check
 
@@ -51,7 +53,11 @@ def _as_data(catalog: Catalog, report: Report) -> dict[str, Any]:
     models = {
         name: {
             "aliases": list(model.settings.aliases),
-            "deployments": described(model, model.deployments),
+            "deployments": described(model, _as_launched(model, report.fits.get(name, []))),
+            "fits": [
+                {"cards": f.cards, "bytes": f.needs, "shares": f.shares, "reason": f.reason}
+                for f in report.fits.get(name, [])[: len(model.deployments)]
+            ],
             "prefill": described(model, model.prefill.deployments if model.prefill else ()),
             "runs_with": list(filter(report.runs_with(name).__contains__, catalog.models)),
         }
@@ -68,7 +74,7 @@ def _as_data(catalog: Catalog, report: Report) -> dict[str, Any]:
 
 def _lines(catalog: Catalog, report: Report) -> Iterator[str]:
     for model in catalog.models.values():
-        yield from (*_model_lines(model), "")
+        yield from (*_model_lines(model, report.fits.get(model.name, [])), "")
     if any(model.settings.is_llama for model in catalog.models.values()):
         yield "At launch, each llama-server also gets its socket (--host) and slot folder.\n"
     if pools := catalog.config.pools:
@@ -79,12 +85,21 @@ def _lines(catalog: Catalog, report: Report) -> Iterator[str]:
     yield from (f"error: {error}" for error in report.errors)
 
 
-def _model_lines(model: Model) -> Iterator[str]:
+def _as_launched(model: Model, fits: list[Fit]) -> tuple[Deployment, ...]:
+    """Return the model's deployments. With `groups: auto`, that is the one on an idle machine."""
+    fitted = (fit.deployment(base) for fit, base in zip(fits, model.deployments, strict=False))
+    return tuple(fitted) or model.deployments
+
+
+def _model_lines(model: Model, fits: list[Fit]) -> Iterator[str]:
     aliases = ", ".join(model.settings.aliases)
     yield f"{model.name} (also {aliases})" if aliases else model.name
-    for index, deployment in enumerate(model.all_deployments):
+    prefills = model.prefill.deployments if model.prefill else ()
+    for index, deployment in enumerate(_as_launched(model, fits) + prefills):
         role = "prefills " if index >= len(model.deployments) else "or " if index else ""
         yield f"  {role}{_place(model, deployment)}"
+        if fits and index < len(model.deployments):
+            yield _wrapped(_fit_text(fits[index]), "    ")
         yield from _command_lines(
             model.shown_words(deployment) or [model.shown_command(deployment)]
         )
@@ -107,7 +122,15 @@ def _place(model: Model, deployment: Deployment) -> str:
     if not deployment.cards:
         return "on no card"
     cards = ",".join(deployment.cards)
+    if model.deployments[0].is_auto and deployment not in model.all_deployments:
+        others = len(model.deployments[0].cards) > len(deployment.cards)
+        return f"on {cards}, or on whichever cards evict least" if others else f"on {cards}"
     return f"on {cards}" if deployment.group == cards else f"on {cards} (group {deployment.group})"
+
+
+def _fit_text(fit: Fit) -> str:
+    can_share = fit.shares and not all(map(is_rpc, fit.cards))
+    return f"it {fit.reason}{', and leaves the rest to other models' if can_share else ''}"
 
 
 def _command_lines(words: list[str]) -> list[str]:
@@ -137,12 +160,12 @@ def _peers_text(catalog: Catalog, peers: Peers) -> str:
         all_fit = len(peers.names) == 2 or not deployments[0].cards
         together = "all at once" if all_fit else "several at once"
         who += f" (on {cards}, {together if peers.share_cards else 'one at a time'})"
+    return _wrapped(f"{who}: {_company(peers)}", "  ")
+
+
+def _wrapped(text: str, indent: str) -> str:
     return textwrap.fill(
-        f"{who}: {_company(peers)}",
-        _width(),
-        initial_indent="  ",
-        subsequent_indent="      ",
-        break_on_hyphens=False,
+        text, _width(), initial_indent=indent, subsequent_indent="      ", break_on_hyphens=False
     )
 
 

@@ -14,6 +14,7 @@ from proxy.llama.flags import CommandLine
 from proxy.llama.help import Help
 
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this
+LEAST_FITTED_CONTEXT = 4096  # the default of --fit-ctx
 _AUTOMATIC_SLOTS = 4
 _DEFAULT_MICROBATCH = 512
 _DEFAULT_RAM_CACHE_MIB = 8192
@@ -173,3 +174,31 @@ def may_load_projector(line: CommandLine) -> bool:
 def listens_on_socket(help: Help | None) -> bool:
     """Return whether a binary can bind a Unix socket. One that cannot be asked is taken to."""
     return help is None or help.says(flags.HOST, ".sock")
+
+
+def moves_tensors(line: CommandLine) -> bool:
+    """Return whether the command keeps single tensors, such as experts, apart from their layers."""
+    return line.has(flags.OVERRIDE_TENSOR, flags.CPU_MOE, flags.N_CPU_MOE, flags.N_CPU_FFN)
+
+
+def may_spill(line: CommandLine) -> bool:
+    """Return whether --fit may move layers to the CPU. It does not if the command places any."""
+    places_layers = line.get(flags.GPU_LAYERS) not in (None, "auto", "-1")
+    return fits_itself(line) and not (
+        places_layers or moves_tensors(line) or line.has(flags.TENSOR_SPLIT) or runs_on_cpu(line)
+    )
+
+
+def least_context(line: CommandLine) -> int | None:
+    """Return the whole context down to which --fit may shorten it, or None if it may not."""
+    if line.has(flags.CONTEXT, flags.KV_PER_SLOT) or not fits_itself(line):
+        return None
+    parts = 1 if slots(line).unified else slots(line).count
+    return (line.number(flags.FIT_CONTEXT) or LEAST_FITTED_CONTEXT) * parts
+
+
+def stated_split(line: CommandLine, count: int) -> list[float] | None:
+    """Return --tensor-split for this many cards, or None if llama.cpp divides by free memory."""
+    given = re.findall(r"\d+\.?\d*|\.\d+", line.get(flags.TENSOR_SPLIT) or "")
+    shares = [*map(float, given), *[0.0] * count][:count]
+    return shares if any(shares) else None

@@ -23,6 +23,8 @@ class Machine:
                 monkeypatch.delenv(name)
         self.setenv("PATH", str(folder))
         self.setenv("HOME", "/home/user")
+        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"):
+            self.setenv(name, str(folder))
         monkeypatch.chdir(folder)
 
     def install(self, cards=RADEONS, name="llama-server"):
@@ -38,7 +40,7 @@ class Machine:
         return path
 
     def load(self, text):
-        return load_catalog(self.write(text))
+        return load_catalog(self.write(text), os.environ)
 
     def refusal(self, text):
         try:

@@ -5,40 +5,57 @@ tasks begin at random times: an agent's run of 10 to 40 steps, sometimes with pa
 or a chat whose answers are each followed by a web UI's two quick requests. Every client waits for
 its reply and pauses before it asks again. Waiting is the time from a request to its grant.
 
-The baseline is first-come-first-served on the same cards: a request runs when no earlier one needs
-conflicting cards, so disjoint models run side by side there too. Replies take equally long under
-both, which leaves out what carrying the KV cache saves.
+The baseline does what llama-swap does, without any overhead of its own: a request for a loaded
+model is served at once, other requests wait in order of arrival, and a swap begins as soon as its
+victims have no reply in progress. Models on disjoint cards run side by side. Replies take equally
+long under both, which leaves out what carrying the KV cache saves.
 """
 
 import heapq
 import itertools
 import random
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from proxy.records import Reason
+from proxy.records import Priority, Reason
 from proxy.scheduler import commands, events
 from proxy.scheduler.core import Scheduler
-from proxy.scheduler.state import ModelSpec, Placement, Policy
+from proxy.scheduler.specs import ModelSpec, Placement
 
-CARDS = {"gemma": "0", "qwen": "23", "deepseek": "0123"}
-LOAD_SECONDS = {"gemma": 20, "qwen": 35, "deepseek": 120}
-STOP_SECONDS = 2
 DAYS = 20
+
+
+@dataclass(frozen=True)
+class Server:
+    """The simulated models. Each character of a model's `cards` is one card."""
+
+    cards: dict[str, str]
+    load_seconds: dict[str, float]
+    stop_seconds: float
+
+
+FOUR_CARDS = Server(
+    cards={"gemma": "0", "qwen": "23", "deepseek": "0123"},
+    load_seconds={"gemma": 20, "qwen": 35, "deepseek": 120},
+    stop_seconds=2,
+)
 
 
 @dataclass
 class Task:
+    """One client's run of requests to one model."""
+
     start: float
     model: str
     steps: list[tuple[float, float]]  # the reply's length, then the client's pause
     is_chat: bool
+    priority: Priority = Priority.NORMAL
 
 
 def working_day(seed: int, tasks_per_hour: float = 4) -> list[Task]:
     rng, tasks, start = random.Random(seed), [], 0.0
     while (start := start + rng.expovariate(tasks_per_hour / 3600)) < 8 * 3600:
-        model = rng.choice(list(CARDS))
+        model = rng.choice(list(FOUR_CARDS.cards))
         if rng.random() < 0.4:
             steps = []
             for _ in range(rng.randint(2, 8)):
@@ -54,51 +71,66 @@ def working_day(seed: int, tasks_per_hour: float = 4) -> list[Task]:
     return tasks
 
 
-class FirstComeFirstServed:
-    def __init__(self) -> None:
+class Baseline:
+    """Serves loaded models at once, and swaps in order of arrival. It stands in for a Scheduler."""
+
+    def __init__(self, server: Server) -> None:
+        self.names = list(server.cards)  # a model's index serves as its backend's id
+        self.rivals = {
+            model: {m for m, c in server.cards.items() if m != model and set(c) & set(cards)}
+            for model, cards in server.cards.items()
+        }
         self.queue: dict[int, str] = {}
         self.running: dict[int, str] = {}
         self.phases: dict[str, str] = {}
 
     def handle(self, event, now):
-        names = list(CARDS)  # a model's index serves as its launch number
         match event:
             case events.Requested(ticket, model):
                 self.queue[ticket] = model
             case events.Released(ticket):
                 del self.running[ticket]
-            case events.Ready(launch):
-                self.phases[names[launch]] = "ready"
-            case events.Stopped(launch):
-                del self.phases[names[launch]]
+            case events.Ready(backend):
+                self.phases[self.names[backend]] = "ready"
+            case events.Stopped(backend):
+                del self.phases[self.names[backend]]
         issued, ahead = [], set()
         for ticket, model in list(self.queue.items()):
-            rivals = {m for m in CARDS if m != model and set(CARDS[m]) & set(CARDS[model])}
-            if not rivals & ahead:
-                if self.phases.get(model) == "ready":
-                    self.running[ticket] = self.queue.pop(ticket)
-                    issued.append(commands.Grant(ticket, names.index(model)))
-                    continue
-                for rival in sorted(rivals - set(self.running.values())):
-                    if self.phases.get(rival) == "ready":
-                        self.phases[rival] = "stopping"
-                        issued.append(commands.Evict(names.index(rival), Reason.CONFLICT))
-                if not (rivals | {model}) & set(self.phases):
-                    self.phases[model] = "loading"
-                    issued.append(commands.Launch(names.index(model), model, "", Reason.REQUEST))
+            if self.phases.get(model) == "ready":
+                self.running[ticket] = self.queue.pop(ticket)
+                issued.append(commands.Grant(ticket, self.names.index(model), commands.Waited()))
+        for model in dict.fromkeys(self.queue.values()):
+            if not self.rivals[model] & ahead:
+                issued += self.swap_to(model)
             ahead.add(model)
         return issued
 
+    def swap_to(self, model):
+        victims = sorted(self.rivals[model] & set(self.phases))
+        if model in self.phases or any(victim in self.running.values() for victim in victims):
+            return []
+        if not victims:
+            self.phases[model] = "loading"
+            return [commands.Launch(self.names.index(model), model, "", Reason.REQUEST)]
+        idle = [victim for victim in victims if self.phases[victim] == "ready"]
+        self.phases.update(dict.fromkeys(idle, "stopping"))
+        return [commands.Evict(self.names.index(victim), Reason.CONFLICT) for victim in idle]
 
-def dealer(policy: Policy) -> Scheduler:
+
+def dealer(server: Server) -> Scheduler:
     scheduler = Scheduler()
-    specs = {name: ModelSpec(name, (Placement("", tuple(c)),)) for name, c in CARDS.items()}
-    scheduler.handle(events.Configured(specs, policy=policy), 0)
+    specs = {name: ModelSpec(name, (Placement("", tuple(c)),)) for name, c in server.cards.items()}
+    scheduler.handle(events.Configured(specs), 0)
     return scheduler
 
 
-def replay(tasks: list[Task], scheduler) -> tuple[list[tuple[Task, float]], int]:
-    """Each request's wait, and the number of loads."""
+def with_high_chats(tasks: list[Task]) -> list[Task]:
+    return [replace(task, priority=Priority.HIGH) if task.is_chat else task for task in tasks]
+
+
+def replay(server: Server, tasks: list[Task], make) -> tuple[list[tuple[Task, float]], int]:
+    """Return each request's wait under the scheduler `make(server)`, and the number of loads."""
+    scheduler = make(server)
     order, agenda, asked, waits, loads = itertools.count(), [], {}, [], 0
 
     def at(time, what):
@@ -111,7 +143,7 @@ def replay(tasks: list[Task], scheduler) -> tuple[list[tuple[Task, float]], int]
         if isinstance(event, tuple):
             ticket = next(order)
             asked[ticket] = (*event, now)
-            event = events.Requested(ticket, event[0].model)
+            event = events.Requested(ticket, event[0].model, priority=event[0].priority)
         for command in scheduler.handle(event, now):
             match command:
                 case commands.Grant(ticket):
@@ -121,11 +153,11 @@ def replay(tasks: list[Task], scheduler) -> tuple[list[tuple[Task, float]], int]
                     at(now + reply, events.Released(ticket))
                     if step + 1 < len(task.steps):
                         at(now + reply + pause, (task, step + 1))
-                case commands.Launch(launch, model):
+                case commands.Launch(backend, model):
                     loads += 1
-                    at(now + LOAD_SECONDS[model], events.Ready(launch))
-                case commands.Evict(launch):
-                    at(now + STOP_SECONDS, events.Stopped(launch))
+                    at(now + server.load_seconds[model], events.Ready(backend))
+                case commands.Evict(backend):
+                    at(now + server.stop_seconds, events.Stopped(backend))
                 case commands.Inspect(model, group):
                     at(now, events.Inspected(model, group))
                 case commands.Wake(time):
@@ -137,26 +169,27 @@ def replay(tasks: list[Task], scheduler) -> tuple[list[tuple[Task, float]], int]
 
 def report(seed: int) -> str:
     lines = [
-        f"Means of {DAYS} simulated days (seed {seed}); the longest wait is the longest of all.",
-        "day     scheduler                    waiting  in chats  longest  loads  ratio",
+        f"Means of {DAYS} simulated days (seed {seed}); a longest wait is the longest of all days.",
+        f"{'day':8}{'scheduler':26}{'waiting':>10}{'in chats':>10}{'longest':>9}{'in a chat':>11}"
+        f"{'loads':>7}{'ratio':>7}",
     ]
-    contenders = {
-        "first come, first served": FirstComeFirstServed,
-        "llama-dealer": lambda: dealer(Policy()),
-    }
     for label, tasks_per_hour in (("quiet", 1.5), ("busy", 4)):
         days = [working_day(seed * DAYS + n, tasks_per_hour) for n in range(DAYS)]
+        contenders = {
+            "baseline": (Baseline, days),
+            "llama-dealer": (dealer, days),
+            "llama-dealer, chats high": (dealer, [with_high_chats(day) for day in days]),
+        }
         baseline = None
-        for name, make in contenders.items():
-            runs = [replay(day, make()) for day in days]
-            waits = [wait for run, _ in runs for wait in run]
-            minutes = sum(seconds for _, seconds in waits) / DAYS / 60
-            chats = sum(seconds for task, seconds in waits if task.is_chat) / DAYS / 60
-            longest = max(seconds for _, seconds in waits)
+        for name, (make, its_days) in contenders.items():
+            runs = [replay(FOUR_CARDS, day, make) for day in its_days]
+            waits = [seconds for run, _ in runs for _, seconds in run]
+            chats = [seconds for run, _ in runs for task, seconds in run if task.is_chat]
             loads = statistics.mean(count for _, count in runs)
-            baseline = baseline or minutes
+            baseline = baseline or sum(waits)
             lines.append(
-                f"{label:8}{name:26}{minutes:6.0f} min{chats:6.0f} min{longest:7.0f} s"
-                f"{loads:7.0f}{minutes / baseline:7.2f}"
+                f"{label:8}{name:26}"
+                f"{sum(waits) / DAYS / 60:6.0f} min{sum(chats) / DAYS / 60:6.0f} min"
+                f"{max(waits):7.0f} s{max(chats):9.0f} s{loads:7.0f}{sum(waits) / baseline:7.2f}"
             )
     return "\n".join(lines)

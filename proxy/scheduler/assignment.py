@@ -1,10 +1,11 @@
 """The pass that follows an event: make room for the waiting models, then grant what can be."""
 
 import math
+from collections.abc import Iterable
 
 from proxy.records import Priority, Reason
 from proxy.scheduler import explain, slots
-from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Refuse, Waited, Wake
+from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Wake
 from proxy.scheduler.placement import Option, Planner, pinned_among
 from proxy.scheduler.specs import ModelSpec, Placement
 from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, failure_key, uses_cards
@@ -53,8 +54,8 @@ class Assignment:
         self._refuse_overdue()
         for backend in state.on_cards.values():
             backend.draining_for = None
-        for hold in list(state.holds.values()):
-            self._advance_hold(hold)
+        for hold in [hold for hold in state.holds.values() if not hold.granted]:
+            self._clear_cards(hold)
         order = sorted(state.queues, key=self._rank)
         for model in order:
             if state.usable_backends(model):
@@ -67,6 +68,10 @@ class Assignment:
             self._deal(state.models[model])
             if model in state.queues:
                 self._wake(state.queues[model].deadline(state.policy))
+        for hold in state.holds.values():
+            if not hold.granted and not explain.ahead_of(state, hold):
+                hold.granted = True
+                state.commands.append(GrantHold(hold.ticket))
         if state.next_preload <= state.now:
             self._preload()
 
@@ -167,25 +172,19 @@ class Assignment:
         for victim in victims:
             self._drain(victim, model)
 
-    def _advance_hold(self, hold: Hold) -> None:
-        """Drain the hold's cards, and grant it once they are free."""
-        state = self._state
-        if hold.granted:
-            return
-        backends = state.backends_on(hold.cards)
+    def _clear_cards(self, hold: Hold) -> None:
+        """Drain the backends on a hold's cards, without waiting for their time slices."""
+        backends = self._state.backends_on(hold.cards)
         if hold.refusal is None and self._refuse_sweep(hold, backends):
             return
         for backend in backends:
             self._drain(backend, hold.name, abort_load=hold.refusal is not None)
-        if not backends and not explain.holds_ahead_of(state, hold):
-            hold.granted = True
-            state.commands.append(GrantHold(hold.ticket))
 
     def _refuse_sweep(self, hold: Hold, backends: list[Backend]) -> bool:
         """Refuse a sweep's hold that cannot get its cards, and return whether it was refused."""
         state = self._state
         deadline = hold.arrived + state.policy.queue_timeout
-        if texts := [other.refusal for other in state.holds_on(hold.cards) if other.refusal]:
+        if texts := _refusals(state.holds_on(hold.cards)):
             refusal, message = Refusal.HELD, texts[0]
         elif pinned := pinned_among(state, backends):
             refusal, message = Refusal.PINNED, f"pinned {explain.who_has_what(pinned)}"
@@ -194,7 +193,7 @@ class Assignment:
         else:
             self._wake(deadline)
             return False
-        refuse_hold(state, hold, refusal, message)
+        state.refuse_hold(hold, refusal, message)
         return True
 
     def _drain(self, victim: Backend, successor: str, abort_load: bool = False) -> None:
@@ -211,12 +210,8 @@ class Assignment:
 
     def _choose(self, spec: ModelSpec) -> Option | None:
         """Return the placement to aim for. Tickets for which there can be none are refused."""
-        planner = self._planner
-        options = planner.options(spec)
-        plan = self._state.plans.get(spec.name)
-        if plan and spec.spreads and (planned := planner.option(spec, plan.placement)):
-            options.append(planned)
-        possible = [option for option in options if option.is_possible]
+        planner, plan = self._planner, self._state.plans.get(spec.name)
+        possible = [option for option in self._options(spec, plan) if option.is_possible]
         if not possible:
             self._refuse_if_impossible(spec)
             return None
@@ -230,13 +225,24 @@ class Assignment:
         planned = next((o for o in possible if plan and o.placement == plan.placement), None)
         return planned if planned and (planner.cost(best) or not planner.cost(planned)) else best
 
+    def _options(self, spec: ModelSpec, plan: Plan | None) -> list[Option]:
+        """Return the model's options, with the cards that were chosen for it earlier among them."""
+        planner = self._planner
+        planned = planner.option(spec, plan.placement) if plan and spec.spreads else None
+        if planned is None:
+            return planner.options(spec)
+        # The search for cards is dear, and cannot find free ones where all are reserved.
+        if planned.is_possible and not planned.holds and planner.are_all_reserved(spec.spreads):
+            return [planned]
+        return [*planner.options(spec), planned]
+
     def _refuse_if_impossible(self, spec: ModelSpec) -> None:
         """Refuse the model's tickets if it could not load even once its own backends have gone."""
         state, name = self._state, spec.name
         options = self._planner.options(spec, replacing=True)
         if any(option.is_possible for option in options):
             return
-        if texts := [hold.refusal for option in options for hold in option.holds if hold.refusal]:
+        if texts := _refusals(hold for option in options for hold in option.holds):
             state.refuse_all(name, Refusal.HELD, texts[0])
         elif state.backends_of(name):
             return  # the pinned victim may be its own backend, which can still serve again
@@ -316,10 +322,8 @@ class Assignment:
         self._wake_at = min(self._wake_at, at)
 
 
-def refuse_hold(state: State, hold: Hold, refusal: Refusal, message: str) -> None:
-    del state.holds[hold.ticket]
-    waited = Waited(cards=state.now - hold.arrived)
-    state.commands.append(Refuse(hold.ticket, refusal, message, waited))
+def _refusals(holds: Iterable[Hold]) -> list[str]:
+    return [hold.refusal for hold in holds if hold.refusal is not None]
 
 
 def _retry_at(failure: Failure | None, option: Option) -> float:

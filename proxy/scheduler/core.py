@@ -4,19 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from proxy.records import Reason
+from proxy.records import Priority, Reason
 from proxy.scheduler import events, explain, slots, timeslice
-from proxy.scheduler.assignment import Assignment, refuse_hold
+from proxy.scheduler.assignment import Assignment
 from proxy.scheduler.commands import Command, Refusal
 from proxy.scheduler.placement import Planner
 from proxy.scheduler.queue import Ticket
-from proxy.scheduler.specs import ModelSpec, Placement
+from proxy.scheduler.specs import ModelSpec, Placement, overlap
 from proxy.scheduler.state import Backend, Failure, History, Hold, State, failure_key
 from proxy.scheduler.view import BackendView, Forecast, ModelView, Phase, TicketView, View
-
-# A `preload: always` model returns this long after cards fall free, because they are often wanted
-# again at once: by a sweep's next run, or by the retry of a request whose backend has crashed.
-PRELOAD_DELAY_SECONDS = 2
 
 _SHUTTING_DOWN = "the proxy is shutting down"
 
@@ -114,7 +110,7 @@ class Scheduler:
                 self._set_model(spec)
             case events.ForeignMemory(held):
                 state.foreign_bytes = held
-                self._schedule_preload()
+                state.schedule_preload()
             case events.FailuresCleared(model) if model in state.models:
                 self._start_afresh(model)
             case events.UnloadAsked(model):
@@ -169,9 +165,9 @@ class Scheduler:
             state.dequeue(waiting)
             if waiting.reason is Reason.REQUEST:
                 self._withdraw_tentative(waiting.model)
-        elif state.holds.pop(ticket_id, None):
+        elif hold := state.holds.get(ticket_id):
+            state.end_hold(hold)
             state.next_pass = state.now
-        self._schedule_preload()
         return None
 
     def _withdraw_tentative(self, model: str) -> None:
@@ -191,10 +187,17 @@ class Scheduler:
     def _hold_requested(self, event: events.HoldRequested) -> None:
         state = self._state
         hold = Hold(event.ticket, event.name, tuple(event.cards), event.refusal, state.now)
+        if hold.refusal is None:
+            hold.lets_pass = {
+                model
+                for model, plan in state.plans.items()
+                if overlap(plan.placement.cards, hold.cards)
+                and state.queues[model].priority(state.policy, state.now) is not Priority.LOW
+            }
         state.holds[hold.ticket] = hold
         state.next_pass = state.now
         if state.closing:
-            refuse_hold(state, hold, Refusal.CLOSING, _SHUTTING_DOWN)
+            state.refuse_hold(hold, Refusal.CLOSING, _SHUTTING_DOWN)
 
     def _inspected(self, event: events.Inspected) -> None:
         state, name = self._state, event.model
@@ -271,7 +274,6 @@ class Scheduler:
         state.remove_backend(backend)
         if history := state.histories.get(backend.spec.name):
             history.stop_seconds = _blend(history.stop_seconds, state.now - backend.since)
-        self._schedule_preload()
 
     def _unload_asked(self, model: str) -> None:
         state = self._state
@@ -286,7 +288,7 @@ class Scheduler:
         for model in list(state.queues):
             state.refuse_all(model, Refusal.CLOSING, _SHUTTING_DOWN)
         for hold in [hold for hold in state.holds.values() if not hold.granted]:
-            refuse_hold(state, hold, Refusal.CLOSING, _SHUTTING_DOWN)
+            state.refuse_hold(hold, Refusal.CLOSING, _SHUTTING_DOWN)
         for backend in state.backends.values():
             state.retire(backend, Reason.SHUTDOWN)
 
@@ -310,7 +312,7 @@ class Scheduler:
         state.next_pass = state.next_preload = state.now
 
     def _set_model(self, spec: ModelSpec) -> None:
-        """Take a model's new spec, and retire those of its backends that it would not start."""
+        """Take a model's new spec, and bring its backends into line with it."""
         state, name = self._state, spec.name
         old = state.models.get(name)
         if spec == old:
@@ -318,34 +320,40 @@ class Scheduler:
         state.models[name] = spec
         if old is None:
             state.histories[name] = History()
-        elif _revisions(spec) != _revisions(old):
+        elif _as_configured(spec) != _as_configured(old):
             self._start_afresh(name)
-        elif (spec.vram, spec.shares, spec.ttl, spec.pinned) != (
-            old.vram,
-            old.shares,
-            old.ttl,
-            old.pinned,
-        ):
-            state.histories[name].forget_failures()
+        if spec.always_loaded:
+            state.always_loaded.add(name)
+        else:
+            state.always_loaded.discard(name)
         state.end_plan(name)
-        (state.always_loaded.add if spec.always_loaded else state.always_loaded.discard)(name)
-        self._schedule_preload()
+        state.schedule_preload()
         for number, backend in enumerate(state.backends_of(name)):
             placement = _same_placement(spec, backend.placement)
-            was = (
-                backend.spec.vram,
-                backend.spec.shares and backend.has_shared,
-                backend.spec.revision,
-            )
-            now = spec.vram, was[1] and spec.shares, spec.revision
-            if placement is None or was != now or number >= spec.replicas:
+            if spec.revision != backend.spec.revision:  # OLD CORE
+                placement = None
+            if placement and number < spec.replicas and spec.vram == backend.spec.vram:
+                self._update_backend(backend, spec, placement)
+            else:
                 self._retire_for_reload(backend)
-                continue
-            booked = state.booking(spec, placement)
-            if booked is not None or not backend.has_shared:
-                backend.booked = booked
-            backend.spec, backend.placement = spec, placement
-            state.start_ttl(backend)
+
+    def _update_backend(self, backend: Backend, spec: ModelSpec, placement: Placement) -> None:
+        """Give a backend whose process would be the same its new settings and measured needs."""
+        state = self._state
+        has_grown = sum(placement.needs or ()) > sum(backend.placement.needs or ())
+        if has_grown and backend.phase is Phase.READY:
+            # The measurement that made it run out of memory has been corrected by a real load.
+            state.histories[spec.name].needs_whole_cards = False
+        booked = state.booking(spec, placement)
+        if (
+            booked is None
+            and backend.booked is not None
+            and len(state.backends_on(placement.cards)) > 1
+        ):
+            self._retire_for_reload(backend)  # it may no longer share its cards
+            return
+        backend.spec, backend.placement, backend.booked = spec, placement, booked
+        state.start_ttl(backend)
 
     def _retire_for_reload(self, backend: Backend) -> None:
         if not self._state.closing:
@@ -356,12 +364,7 @@ class Scheduler:
         history = self._state.histories[model]
         history.forget_failures()
         history.needs_whole_cards, history.least_cards = False, 0
-        self._schedule_preload()
-
-    def _schedule_preload(self) -> None:
-        state = self._state
-        if state.always_loaded:
-            state.next_preload = min(state.next_preload, state.now + PRELOAD_DELAY_SECONDS)
+        self._state.schedule_preload()
 
 
 def _same_placement(spec: ModelSpec, old: Placement) -> Placement | None:
@@ -377,10 +380,11 @@ def _same_placement(spec: ModelSpec, old: Placement) -> Placement | None:
     return None
 
 
-def _revisions(spec: ModelSpec) -> set[object]:
-    """Return what tells whether a model's commands have changed, whatever has been measured."""
-    written = {(p.group, p.cards, p.revision) for p in spec.placements}
-    return {*written, *(spread.revision for spread in spec.spreads), spec.revision}
+def _as_configured(spec: ModelSpec) -> tuple[object, ...]:
+    """Return the parts of a spec that the user has written, without those that are measured."""
+    written = [(p.group, p.cards, p.revision) for p in spec.placements]
+    automatic = {spread.revision for spread in spec.spreads}
+    return written, automatic, spec.vram, spec.ttl, spec.pinned, spec.replicas, spec.revision
 
 
 def _blend(old: float | None, new: float) -> float:

@@ -88,11 +88,9 @@ def forecast(state: State, name: str) -> Forecast:
         evicts = _names(victim for victim in option.victims if not victim.is_leaving)
         return Forecast(option.placement.cards, evicts, waits_for=_names(option.holds))
     options = planner.options(spec, replacing=True)
-    blockers = [
-        *(b for o in options for b in o.pinned),
-        *(h for o in options for h in o.refusing_holds),
-    ]
-    return Forecast(options[0].placement.cards if options else (), blocked_by=_names(blockers))
+    pinned = _names(backend for option in options for backend in option.pinned)
+    holds = _names(hold for option in options for hold in option.refusing_holds)
+    return Forecast(options[0].placement.cards if options else (), blocked_by=pinned + holds)
 
 
 def likeliest_next(state: State) -> tuple[str, str] | None:
@@ -133,7 +131,7 @@ def overdue(state: State, planner: Planner, model: str) -> str:
 
 def hold_overdue(state: State, hold: Hold) -> str:
     """Return the message for a sweep's hold that has waited for the queue timeout."""
-    names = ", ".join(_hold_view(state, hold).waits_for)
+    names = ", ".join(ahead_of(state, hold))
     return f"the cards were not free within {state.policy.queue_timeout:g} s: waiting for {names}"
 
 
@@ -150,15 +148,19 @@ def who_has_what(backends: Iterable[Backend]) -> str:
     return _joined(f"{b.spec.name} holds {', '.join(b.placement.cards)}" for b in backends)
 
 
-def holds_ahead_of(state: State, hold: Hold) -> list[Hold]:
-    """Return the earlier sweeps on a hold's cards. Other holds only keep models away."""
-    others = state.holds_on(hold.cards)
-    return [other for other in others if other.ticket < hold.ticket and other.refusal is None]
+def ahead_of(state: State, hold: Hold) -> tuple[str, ...]:
+    """Return the models and sweeps that a hold has to wait for.
+
+    Holds for other programs only keep models away, so any number of them can share cards.
+    """
+    earlier = (other for other in state.holds_on(hold.cards) if other.ticket < hold.ticket)
+    sweeps = _names(other for other in earlier if other.refusal is None)
+    return (*_names(state.backends_on(hold.cards)), *sorted(hold.lets_pass), *sweeps)
 
 
 def _hold_view(state: State, hold: Hold) -> HoldView:
-    ahead = [] if hold.granted else [*state.backends_on(hold.cards), *holds_ahead_of(state, hold)]
-    return HoldView(hold.ticket, hold.name, hold.cards, hold.granted, _names(ahead))
+    waits_for = () if hold.granted else ahead_of(state, hold)
+    return HoldView(hold.ticket, hold.name, hold.cards, hold.granted, waits_for)
 
 
 def _cause(state: State, planner: Planner, model: str) -> tuple[tuple[str, ...], str]:
@@ -184,7 +186,7 @@ def _cause(state: State, planner: Planner, model: str) -> tuple[tuple[str, ...],
 def _cause_of_plan(
     state: State, planner: Planner, model: str, plan: Plan
 ) -> tuple[tuple[str, ...], str]:
-    if holds := _names(state.holds_on(plan.placement.cards)):
+    if holds := _names(state.holds_against(model, plan.placement.cards)):
         return holds, f"its cards are held for {', '.join(holds)}"
     if plan.is_blocked and plan.behind:
         return (plan.behind,), f"{plan.behind} is ahead of it in the queue for its cards"

@@ -89,6 +89,9 @@ class Planner:
             max(r.seconds for r in found),
         )
 
+    def are_all_reserved(self, spreads: Iterable[Spread]) -> bool:
+        return all(self._reservations.keys() >= set(spread.cards) for spread in spreads)
+
     def cost(self, option: Option) -> float:
         """Return the seconds of waiting that the option is expected to cause. Free cards cost 0."""
         return option.eviction_cost + self.reserved(option.placement.cards).seconds
@@ -115,7 +118,7 @@ class Planner:
             placement,
             victims,
             pinned_among(self._state, victims),
-            self._state.holds_on(cards),
+            self._state.holds_against(spec.name, cards),
             sum(map(self._eviction_cost, victims)),
         )
 
@@ -135,7 +138,8 @@ class Planner:
     def _automatic_options(self, spec: ModelSpec, taken: Sequence[str]) -> list[Option]:
         """Return the best placement of each spread, for the fewest cards that can be had."""
         least = self._state.histories[spec.name].least_cards
-        spreads = sorted((s for s in spec.spreads if len(s.needs) >= least), key=_card_count)
+        enough = [spread for spread in spec.spreads if len(spread.needs) >= least]
+        spreads = sorted(enough or spec.spreads, key=_card_count)
         blocked: list[Option] = []
         for _, alike in itertools.groupby(spreads, key=_card_count):
             found = [option for s in alike if (option := self._best_cards(spec, s, taken))]
@@ -162,7 +166,7 @@ class Planner:
         }
         surcharge = {
             card: BLOCKED_COST
-            if state.holds_on((card,)) or pinned_among(state, victims[card])
+            if state.holds_against(spec.name, (card,)) or pinned_among(state, victims[card])
             else self.reserved((card,)).seconds
             for card in cards
         }

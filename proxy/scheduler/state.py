@@ -6,7 +6,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from proxy.records import Priority, Reason
-from proxy.scheduler.commands import Command, Evict, Grant, Launch, PlanEnded, Refusal, Refuse
+from proxy.scheduler.commands import (
+    Command,
+    Evict,
+    Grant,
+    Launch,
+    PlanEnded,
+    Refusal,
+    Refuse,
+    Waited,
+)
 from proxy.scheduler.queue import Queue, Ticket
 from proxy.scheduler.specs import ModelSpec as ModelSpec
 from proxy.scheduler.specs import Placement as Placement
@@ -17,6 +26,9 @@ from proxy.scheduler.view import WaitPhase
 
 REMEMBERED_EVENTS = 16  # pauses and successors of a model: few, so that a new habit soon shows
 UNMEASURED_LOAD_SECONDS = 30  # assumed until any load has been timed
+# A `preload: always` model returns this long after cards fall free, because they are often wanted
+# again at once: by a sweep's next run, or by the retry of a request whose backend has crashed.
+PRELOAD_DELAY_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -70,6 +82,9 @@ class Hold:
     refusal: str | None
     arrived: float
     granted: bool = False
+    # The models that were waiting for these cards when a sweep asked for them. They load first, or
+    # a sweep that asks again after each run could keep them out until it has ended.
+    lets_pass: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -178,6 +193,10 @@ class State:
     def holds_on(self, cards: Sequence[str]) -> list[Hold]:
         return [hold for hold in self.holds.values() if overlap(hold.cards, cards)]
 
+    def holds_against(self, model: str, cards: Sequence[str]) -> list[Hold]:
+        """Return the holds that keep this model off these cards."""
+        return [hold for hold in self.holds_on(cards) if model not in hold.lets_pass]
+
     def booking(self, spec: ModelSpec, placement: Placement) -> Mapping[str, int] | None:
         """Return the bytes that a backend would get of each card, or None for the cards whole."""
         return None if self.histories[spec.name].needs_whole_cards else spec.bytes_on(placement)
@@ -255,8 +274,26 @@ class State:
             self.refuse(ticket, refusal, message)
 
     def end_plan(self, model: str) -> None:
-        if (plan := self.plans.pop(model, None)) and plan.inspection_asked:
+        if (plan := self.plans.pop(model, None)) is None:
+            return
+        if plan.inspection_asked:
             self.commands.append(PlanEnded(model))
+        for hold in self.holds.values():
+            hold.lets_pass.discard(model)
+        self.schedule_preload()
+
+    def refuse_hold(self, hold: Hold, refusal: Refusal, message: str) -> None:
+        self.commands.append(Refuse(hold.ticket, refusal, message, Waited(self.now - hold.arrived)))
+        self.end_hold(hold)
+
+    def end_hold(self, hold: Hold) -> None:
+        del self.holds[hold.ticket]
+        self.schedule_preload()
+
+    def schedule_preload(self) -> None:
+        """Look soon for `preload: always` models that can return, since cards may be free."""
+        if self.always_loaded:
+            self.next_preload = min(self.next_preload, self.now + PRELOAD_DELAY_SECONDS)
 
     def launch(self, spec: ModelSpec, placement: Placement, reason: Reason) -> Backend:
         self.end_plan(spec.name)
@@ -301,6 +338,7 @@ class State:
         name = backend.spec.name
         if others := tuple(b for b in self._backends_by_model.pop(name) if b is not backend):
             self._backends_by_model[name] = others
+        self.schedule_preload()
 
     def _wait_phase(self, model: str) -> WaitPhase:
         usable = self.usable_backends(model)

@@ -48,8 +48,9 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
         return -math.inf
     if victim.phase is Phase.LOADING:
         return math.inf if name in state.queues else -math.inf
-    if victim.is_leaving:
-        return -math.inf
+    is_unused = not (victim.has_replied or victim.awaits_first_request or is_busy(state, victim))
+    if victim.is_leaving or (victim.spec.always_loaded and is_unused):
+        return -math.inf  # a model that came back by itself must delay no request
     cost = swap_cost(state, name, incoming)
     if queue.priority(state.policy, state.now) is Priority.LOW:
         quiet_at = (
@@ -61,8 +62,6 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
         return end
     if victim.awaits_first_request and not queue.loads_by_hand:
         return min(end, victim.last_used + FIRST_REQUEST_SECONDS)
-    if victim.spec.always_loaded and not victim.has_replied:
-        return -math.inf  # it came back by itself, so no follow-up is due
     linger = linger_seconds(state.histories[name].pauses, cost, _waiters_for(state, victim))
     return min(end, victim.last_used + linger)
 

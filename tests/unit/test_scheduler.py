@@ -1,9 +1,14 @@
+"""Swaps, time slices, lingering, failures and reloads, each as a short conversation."""
+
 import math
 
+import pytest
+
+from proxy.records import Reason
 from proxy.scheduler import events
-from proxy.scheduler.specs import Policy
+from proxy.scheduler.specs import Policy, can_coexist
 from proxy.scheduler.timeslice import linger_seconds
-from tests.support.rig import Rig
+from tests.support.rig import Rig, spec
 
 
 def test_waiters_share_one_load_and_disjoint_models_load_side_by_side():
@@ -24,12 +29,12 @@ def test_only_conflicting_models_go_and_the_launch_waits_for_all_of_them():
     assert rig.stopped("b") == ["launch wide on 012"]
 
 
-def test_a_busy_model_keeps_its_cards_for_a_turn_and_no_longer():
+def test_a_busy_model_keeps_its_cards_for_a_time_slice_and_no_longer():
     rig = Rig(chat="01", coder="12")
     rig.load("chat", seconds=10)
     rig.request("a", "chat")
     assert rig.request("b", "coder") == []
-    rig.wait(39)  # there and back costs 20 s, and a turn is twice that
+    rig.wait(39)  # there and back costs 20 s, and a time slice is twice that
     assert rig.request("c", "chat") == ["grant c"]
     rig.wait(2)
     assert rig.request("d", "chat") == []
@@ -39,7 +44,7 @@ def test_a_busy_model_keeps_its_cards_for_a_turn_and_no_longer():
     assert rig.ready("coder") == ["grant b"]
 
 
-def test_a_turn_is_capped():
+def test_a_time_slice_is_capped():
     rig = Rig(Policy(max_time_slice=300), chat="0", coder="0")
     rig.load("chat", seconds=120)
     rig.request("a", "chat")
@@ -58,7 +63,7 @@ def test_draining_ends_when_the_rival_leaves():
     assert rig.release("b") == ["grant c"]
 
 
-def test_an_idle_victim_serves_on_while_another_has_its_turn():
+def test_an_idle_victim_serves_on_while_another_has_its_time_slice():
     rig = Rig(a="0", b="1", wide="01")
     rig.load("a")
     rig.load("b")
@@ -74,17 +79,17 @@ def follow_ups(rig, model, gap, count=3):
         rig.wait(gap)
 
 
-def test_it_holds_for_a_follow_up_only_where_they_have_been_coming():
-    for gap, holds in ((1, True), (60, False)):
+def test_it_lingers_for_a_follow_up_only_where_they_have_been_coming():
+    for gap, lingers in ((1, True), (60, False)):
         rig = Rig(agent="0", other="0")
-        rig.load("agent", seconds=100 if holds else 20)
+        rig.load("agent", seconds=100 if lingers else 20)
         follow_ups(rig, "agent", gap, count=1)
         rig.request("a", "agent")
         rig.request("b", "other")
-        assert rig.release("a") == ([] if holds else ["evict agent: conflict"])
+        assert rig.release("a") == ([] if lingers else ["evict agent: conflict"])
 
 
-def test_a_hold_ends_soon_when_no_follow_up_comes():
+def test_a_linger_ends_soon_when_no_follow_up_comes():
     rig = Rig(agent="0", other="0")
     rig.load("agent", seconds=10)
     follow_ups(rig, "agent", gap=1)
@@ -92,7 +97,7 @@ def test_a_hold_ends_soon_when_no_follow_up_comes():
     assert rig.wait(3) == ["evict agent: conflict"]
 
 
-def test_a_hold_never_outlasts_the_cost_of_the_swap():
+def test_a_linger_never_outlasts_the_cost_of_the_swap():
     assert linger_seconds([9, 9, 9], cost=10, waiters=1) == 10
     assert linger_seconds([9, 9, 9], cost=10, waiters=5) == 0
     assert linger_seconds([math.inf] * 3, cost=10, waiters=1) == 0
@@ -236,7 +241,10 @@ def test_a_model_that_crashes_on_every_request_stops_evicting_others():
     rig.stopped("good")
     rig.ready("bad")
     rig.release("c")
-    assert not rig.scheduler.state.history("bad").failures
+    rig.fail("bad")
+    rig.stopped("bad")
+    rig.load("good", seconds=1)
+    assert rig.request("d", "bad") == ["evict good: conflict"]  # one good reply ended the back-off
 
 
 def test_models_that_state_vram_share_a_card_while_they_fit():
@@ -296,3 +304,93 @@ def test_a_pool_prefers_what_is_loaded_then_what_evicts_nobody():
     rig.load("other")
     assert rig.scheduler.readiest(["first", "second"], rig.now) == "second"
     assert rig.scheduler.readiest(["second", "other"], rig.now) == "other"
+
+
+def test_a_request_that_finds_the_queue_full_starts_no_load():
+    rig = Rig(Policy(max_waiting=1), loaded="0", slow="1", free="2")
+    rig.load("loaded")
+    rig.request("a", "slow")
+    assert rig.request("b", "free") == ["refuse b: queue_full"]
+    assert rig.request("c", "loaded") == ["grant c"]
+    assert rig.request("d", "free", reason=Reason.MANUAL) == ["launch free on 2"]
+
+
+def test_waiters_for_other_cards_do_not_end_a_linger():
+    rig = Rig(agent="0", other="0", elsewhere="1")
+    rig.load("agent")
+    follow_ups(rig, "agent", gap=2)
+    for _ in range(15):
+        rig.request("crowd", "elsewhere")
+    assert rig.request("b", "other") == []
+    for _ in range(15):
+        said = rig.request("crowd", "other")
+        if said:
+            break
+    assert said == ["evict agent: conflict"]
+
+
+def test_a_new_or_changed_group_restarts_only_a_backend_on_that_group():
+    rig = Rig(chat=("0", {"revision": 1}))
+    rig.load("chat")
+    assert rig.configure(chat=("1 0", {"revision": 1})) == []
+    assert rig.configure(chat=("1 0", {"revision": 2})) == ["evict chat: reload"]
+
+
+@pytest.mark.parametrize(("first", "second"), [("0", "all"), ("all", "0"), ("all", "all")])
+def test_unlisted_cards_overlap_every_card(first, second):
+    small = {"vram": 1}
+    rig = Rig(a=(first, small), b=(second, small), url="")
+    rig.load("a")
+    rig.load("url")
+    assert rig.request("r", "b") == ["evict a: conflict"]
+    assert not can_coexist(spec("a", first, **small), spec("b", second, **small), rig.sizes)
+
+
+@pytest.mark.parametrize("change", ["files", "configuration", "by hand"])
+def test_a_change_or_a_load_by_hand_ends_a_back_off(change):
+    rig = Rig(bad="0")
+    rig.request("a", "bad")
+    rig.fail("bad")
+    rig.stopped("bad")
+    assert rig.request("b", "bad") == ["refuse b: load_failed"]
+    if change == "files":
+        rig.send(events.FailuresCleared("bad"))
+    elif change == "configuration":
+        rig.configure(bad=("0", {"revision": 2}))
+    reason = Reason.MANUAL if change == "by hand" else Reason.REQUEST
+    assert rig.request("c", "bad", reason=reason) == ["launch bad on 0"]
+
+
+def test_a_model_loaded_by_hand_stays_for_the_message_that_follows():
+    rig = Rig(picked="0", other="0")
+    rig.request("pick", "picked", reason=Reason.MANUAL)
+    rig.request("rival", "other")
+    assert rig.ready("picked", after=5) == ["grant pick"]
+    assert rig.release("pick") == []
+    assert rig.wait(10) == []
+    assert rig.request("message", "picked") == ["grant message"]
+    assert rig.release("message") == ["evict picked: conflict"]
+
+
+def test_a_model_loaded_by_hand_gives_way_to_the_next_such_load_or_in_time():
+    for reason, seconds in ((Reason.MANUAL, 0), (Reason.REQUEST, 30)):
+        rig = Rig(first="0", second="0")
+        rig.request("pick", "first", reason=Reason.MANUAL)
+        rig.ready("first", after=100)
+        rig.release("pick")
+        said = rig.request("next", "second", reason=reason) + rig.wait(seconds)
+        assert said == ["evict first: conflict"]
+
+
+@pytest.mark.parametrize("tentative", [True, False])
+def test_a_pick_is_withdrawn_when_its_message_is_stopped_before_the_swap(tentative):
+    rig = Rig(busy="0", picked="0")
+    rig.load("busy")
+    rig.request("stream", "busy")
+    rig.wait(100)
+    rig.request("pick", "picked", reason=Reason.MANUAL, tentative=tentative)
+    rig.request("message", "picked")
+    assert rig.prefetching == {"picked"}
+    assert rig.release("message") == (["refuse pick: withdrawn"] if tentative else [])
+    assert rig.prefetching == (set() if tentative else {"picked"})
+    assert rig.release("stream") == ([] if tentative else ["evict busy: conflict"])

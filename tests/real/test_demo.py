@@ -16,10 +16,10 @@ from tests.support.programs import need
 
 
 @pytest.fixture
-def demo(tmp_path, llama_server):
-    """Nothing is started yet. Its folder's name has to survive quoting in a command."""
+def demo(tmp_path, old_llama_server):
+    """Not yet started, on the build that the demo installs, in a folder that needs quoting."""
     env = {
-        "PATH": f"{llama_server.parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{old_llama_server.parent}{os.pathsep}{os.environ['PATH']}",
         "HF_HUB_CACHE": HF_HUB_CACHE,  # the model is converted anew, but not downloaded again
     }
     with Dealer(tmp_path / "it's $HOME", env) as dealer:

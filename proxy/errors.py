@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from proxy.records import Outcome
+
 KeyPath = tuple[str | int, ...]
+NO_RETRY = {"x-should-retry": "false"}  # the SDKs would only get the same answer again
 
 
 class DealerError(Exception):
-    """Shown as one message, never as a traceback."""
+    """A failure that is shown as one message, never as a traceback."""
 
 
 class SettingError(DealerError):
@@ -30,15 +33,21 @@ class BackendStatusError(BackendError):
 
 
 class ApiError(DealerError):
-    """A refusal that reaches the client in OpenAI's error shape."""
+    """A failure that reaches the client in OpenAI's error shape, and is counted as `outcome`."""
 
     def __init__(
-        self, status: int, kind: str, message: str, headers: dict[str, str] | None = None
+        self,
+        status: int,
+        kind: str,
+        message: str,
+        headers: dict[str, str] | None = None,
+        outcome: Outcome = Outcome.REFUSED,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.kind = kind
         self.headers = headers or {}
+        self.outcome = outcome
 
     def detail(self) -> dict[str, Any]:
         return {"code": self.status, "message": str(self), "type": self.kind}
@@ -46,6 +55,23 @@ class ApiError(DealerError):
 
 def bad_request(message: str) -> ApiError:
     return ApiError(400, "invalid_request_error", message)
+
+
+def not_found(message: str) -> ApiError:
+    return ApiError(404, "not_found_error", message)
+
+
+def forbidden(message: str) -> ApiError:
+    return ApiError(403, "permission_error", message)
+
+
+def backend_failed(message: str) -> ApiError:
+    return ApiError(502, "server_error", message, outcome=Outcome.BACKEND_ERROR)
+
+
+def cancelled(message: str) -> ApiError:
+    """Return the error of a request that somebody ended. 499 is nginx's status for that."""
+    return ApiError(499, "cancelled_error", message, NO_RETRY, Outcome.CANCELLED)
 
 
 def shutting_down() -> ApiError:

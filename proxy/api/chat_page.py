@@ -4,42 +4,46 @@ import asyncio
 import gzip
 import logging
 import time
+from collections.abc import Callable
 
 from aiohttp import ETag, web
 
 from proxy.api.chat_page_files import STATIC_SUFFIX, PageFile, Source, fetch_page, sources_in
-from proxy.api.guard import OPEN
-from proxy.api.services import Services
+from proxy.api.responses import Access, Route
+from proxy.catalog.models import Catalog
+from proxy.concurrency import in_thread
 from proxy.errors import BackendError
+from proxy.process.child import Supervisor
 
 log = logging.getLogger("dealer")
 
 _RETRY_SECONDS = 60
 
 
-def routes(services: Services) -> list[web.RouteDef]:
-    page = _ChatPage(services)
-    return [
-        web.get("/", page.index, name=f"{OPEN}chat"),
-        web.get(f"/{{file:.+{STATIC_SUFFIX}}}", page.file, name=f"{OPEN}chat_file"),
-    ]
+class ChatPageRoutes:
+    """Serves the page's files, which it takes from a llama-server at the first visit."""
 
-
-class _ChatPage:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, catalog: Callable[[], Catalog], supervisor: Supervisor) -> None:
+        self._catalog = catalog
+        self._supervisor = supervisor
         self._files: dict[str, PageFile] = {}
         self._sources: list[Source] | None = None
         self._retry_at = 0.0
         self._refreshing: asyncio.Task[None] | None = None
 
-    async def index(self, request: web.Request) -> web.Response:
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/", self._index, Access.OPEN),
+            Route("GET", f"/{{file:.+{STATIC_SUFFIX}}}", self._file, Access.OPEN),
+        ]
+
+    async def _index(self, request: web.Request) -> web.Response:
         await self._refreshed()
         if not self._files:
             return web.Response(status=302, headers={"Location": "/ui"})
         return await _response(request, self._files["/"])
 
-    async def file(self, request: web.Request) -> web.Response:
+    async def _file(self, request: web.Request) -> web.Response:
         if self._sources is None:  # a page that was open while the proxy restarted
             await self._refreshed()
         if request.path not in self._files:
@@ -53,13 +57,13 @@ class _ChatPage:
         await asyncio.shield(self._refreshing)
 
     async def _refresh(self) -> None:
-        sources = await asyncio.to_thread(sources_in, self._services.catalog)
+        sources = await in_thread(sources_in, self._catalog())
         if sources == self._sources and (self._files or time.monotonic() < self._retry_at):
             return
         files: dict[str, PageFile] = {}
         for source in sources:
             try:
-                files = await fetch_page(source, self._services.dispatcher.facilities.supervisor)
+                files = await fetch_page(source, self._supervisor)
                 break
             except BackendError as error:
                 log.warning("no chat page from %s: %s", source.launcher[-1], error)
@@ -79,5 +83,5 @@ async def _response(request: web.Request, file: PageFile) -> web.Response:
         response.headers["Content-Encoding"] = "gzip"
         response.body = file.gzipped
     else:
-        response.body = await asyncio.to_thread(gzip.decompress, file.gzipped)
+        response.body = await in_thread(gzip.decompress, file.gzipped)
     return response

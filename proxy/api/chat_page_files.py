@@ -7,17 +7,19 @@ import tempfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import urljoin
 
 import aiohttp
 import xxhash
 
 from proxy.catalog.models import Catalog
+from proxy.concurrency import first_of, in_thread
+from proxy.config.shell import is_assignment
 from proxy.errors import BackendError
 from proxy.llama import flags
-from proxy.llama.binary import find_program
-from proxy.llama.client import BackendClient
-from proxy.llama.connection import Response
+from proxy.llama.client import CONNECTION_ERRORS, BackendClient
+from proxy.llama.files import find_program
 from proxy.process.child import Process, Supervisor, describe_exit
 
 # No route of llama-server's API ends like this.
@@ -60,7 +62,7 @@ def sources_in(catalog: Catalog) -> list[Source]:
         if not model.settings.is_llama:
             continue
         line = model.deployments[0].command_line()
-        launcher = tuple(word for word in line.launcher if not flags.is_assignment(word))
+        launcher = tuple(word for word in line.launcher if not is_assignment(word))
         if launcher in sources or not flags.is_llama_server(launcher[-1]):
             continue
         # A command that names no model is a wrapper, which would load its own.
@@ -75,27 +77,27 @@ def sources_in(catalog: Catalog) -> list[Source]:
 
 async def fetch_page(source: Source, supervisor: Supervisor) -> dict[str, PageFile]:
     """The files by path, beginning with /. Raises BackendError. The server is gone afterwards."""
-    supervisor.folder.mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=supervisor.folder) as folder:
         socket = Path(folder, "s.sock")
         argv = [*source.launcher, "--host", str(socket), "--device", "none"]
         # An empty cache, or it would take the models there for its own.
         process = Process(argv, source.env | {"LLAMA_CACHE": folder}, supervisor, lambda _: None)
         client = BackendClient(socket)
-        files, ended = asyncio.create_task(_crawl(client)), asyncio.create_task(process.wait())
+
+        async def exit_error() -> NoReturn:
+            raise BackendError(f"it needs a model to run ({describe_exit(await process.wait())})")
+
         try:
-            await asyncio.wait([files, ended], timeout=_TIMEOUT, return_when="FIRST_COMPLETED")
-            if files.done():
-                return files.result()
-            if ended.done():
-                raise BackendError(f"it needs a model to run ({describe_exit(ended.result())})")
-            raise BackendError(f"it did not answer within {_TIMEOUT} s")
-        except (aiohttp.ClientError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            async with asyncio.timeout(_TIMEOUT):
+                await process.start()
+                return await first_of(_crawl(client), exit_error())
+        except TimeoutError:
+            raise BackendError(f"it did not answer within {_TIMEOUT} s") from None
+        except (*CONNECTION_ERRORS, gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise BackendError(f"its answer was broken ({type(error).__name__})") from None
         finally:
-            files.cancel()
-            ended.cancel()
-            await process.stop(grace=1)
+            await process.stop(timeout=1)
+            await client.close()
 
 
 async def _crawl(client: BackendClient) -> dict[str, PageFile]:
@@ -109,14 +111,14 @@ async def _crawl(client: BackendClient) -> dict[str, PageFile]:
         if path == "/" and (response.status, response.content_type) != (200, "text/html"):
             raise BackendError("it was built without one")
         if response.status == 200:
-            files[path], mentioned = await asyncio.to_thread(_take, path, response, body)
+            files[path], mentioned = await in_thread(_take, path, response, body)
             wanted += mentioned - seen
             seen |= mentioned
     files.pop(_SERVICE_WORKER, None)
     return files
 
 
-def _take(path: str, response: Response, body: bytes) -> tuple[PageFile, set[str]]:
+def _take(path: str, response: aiohttp.ClientResponse, body: bytes) -> tuple[PageFile, set[str]]:
     if response.headers.get("Content-Encoding") == "gzip":
         gzipped, body = body, gzip.decompress(body)
     else:

@@ -1,224 +1,376 @@
-"""One request, from its place in the queue to the end of its reply."""
+"""One request for a model, from its place in the queue to the end of its reply."""
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 from aiohttp import web
+from multidict import CIMultiDict
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
-from proxy.api import headers
-from proxy.api.calls import Call
-from proxy.api.endings import after_backend_error, error_from_body, opening_event
-from proxy.api.reply import ClientGone, Reply
+from proxy.api import compat, headers
+from proxy.api.reply import Reply
+from proxy.api.resumable import ResumableStreams
+from proxy.api.routing import MESSAGES, RESPONSES, Call
 from proxy.backends.backend import Backend
-from proxy.backends.dispatcher import LOAD_FAILED, Dispatcher, Lease
-from proxy.errors import ApiError
-from proxy.llama.connection import Response, Unreachable
-from proxy.llama.usage import usage_of_body
-from proxy.records import Observer, Outcome, RequestRecord, Usage
+from proxy.backends.dispatcher import Dispatcher, Lease
+from proxy.backends.health import Work
+from proxy.config.schema import Timeouts
+from proxy.errors import ApiError, BackendError, backend_failed, cancelled
+from proxy.kv.manager import Turn
+from proxy.llama.client import CONNECTION_ERRORS, is_not_listening, is_own_shortage
+from proxy.llama.usage import BodyWatcher, Counters
+from proxy.records import BackendKind, Outcome, Phases, RequestRecord, Usage
 
-GENERATING_ROUTES = frozenset(
-    ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-) | {"/completion", "/infill"}
-_LARGEST_BODY_READ = 64 << 20  # a larger reply is passed on without a look at its figures
-_DEATH_NOTICE_SECONDS = 0.5
-_CONNECT_TRIES = 3
+log = logging.getLogger("dealer")
+
+_BACKENDS_TRIED = 3
+_EXIT_NOTICE_TIMEOUT = 0.5  # from a broken connection until the process's exit is known
+_LAST_BYTES_SECONDS = 1  # what a failed backend had sent is still passed on for this long
+_RATE_SAMPLE_SECONDS = 0.5
+
+
+class NotSentError(ApiError):
+    """The backend failed before it got the request, so another can take it without a second run."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(502, "server_error", message, outcome=Outcome.BACKEND_ERROR)
 
 
 class Exchange:
+    """Runs one request. `run` tells its whole story; anything else only calls `interrupt`."""
+
     def __init__(
         self,
+        request_id: int,
         request: web.Request,
         call: Call,
+        turn: Turn | None,
         dispatcher: Dispatcher,
-        observers: Sequence[Observer],
+        streams: ResumableStreams,
+        timeouts: Timeouts,
     ) -> None:
+        self.id = request_id
         self.call = call
-        self.reply = Reply(request, call)
+        self.arrived = time.monotonic()
+        self.leases: list[Lease] = []  # one for each backend that was tried
         self.backend: Backend | None = None
-        self.arrived = self.last_heard = time.monotonic()
+        self.work = Work(self._on_hang, takes_slot=call.takes_slot)
+        self.sent_at: float | None = None
         self.first_token_at: float | None = None
         self._request = request
+        self._turn = turn
         self._dispatcher = dispatcher
-        self._observers = observers
-        self._task = asyncio.current_task()
-        self._lease: Lease | None = None
-        self._granted_at: float | None = None
+        self._scope: asyncio.Timeout | None = None
         self._interruption: ApiError | None = None
         self._status = 0
         self._usage: Usage | None = None
-        self._accepted = False  # by the backend
+        self._counters_at_start: Counters | None = None
+        self._restore_seconds = 0.0
+        self._last_token_at = 0.0
+        self._token_counts: deque[tuple[float, int]] = deque(maxlen=10)
+        self._buffer = streams.open(request, self._on_stop) if call.streams else None
+        self.reply = Reply(request, call, timeouts, self.on_client_gone, self._buffer)
 
-    async def run(self) -> web.StreamResponse:
-        outcome, cause, last_events = Outcome.CANCELLED, "", None
+    async def run(self, publish: Callable[[RequestRecord], None]) -> None:
+        """Serve the request. However it ends, its record is published and its lease released."""
+        failure: ApiError | None = None
         try:
-            try:
-                outcome = await self._relay()
-                await self.reply.end()
-            except asyncio.CancelledError:
-                if self._interruption is None or not self._task or self._task.uncancel():
-                    raise
-                raise self._interruption from None
+            async with self._interruptible():
+                outcome = await self._serve_on_some_backend()
         except ApiError as error:
-            outcome = self._outcome_of(error)
-            if self._status < 400:  # a backend's own error is not recorded: it can quote the prompt
-                cause = str(error)
-            self._status = error.status
-            last_events = self.reply.fail(error)
-        except ClientGone:
-            self.reply.break_off()
-        finally:
-            self._finish(outcome, cause)
-        if last_events:
-            with contextlib.suppress(ClientGone):
-                await self.reply.write(last_events)
-                await self.reply.end()
-        assert self.reply.response is not None
-        return self.reply.response
-
-    def interrupt(self, error: ApiError) -> None:
-        """Ends the request from outside, and tells the client why."""
-        if self._task and self._interruption is None:
-            self._interruption = error
-            self._task.cancel()
-
-    async def _relay(self) -> Outcome:
+            failure, outcome = error, error.outcome
+        except Exception as error:
+            log.exception("unexpected error in request %d", self.id)
+            failure = ApiError(500, "server_error", f"the proxy failed: {type(error).__name__}")
+            outcome = Outcome.BACKEND_ERROR
+        if failure and self.reply.is_complete:
+            # SDKs hang up as soon as they have read the last event.
+            failure, outcome = None, compat.outcome_of_status(self._status)
         try:
-            async with await self._open() as upstream:
-                return await self._pass_on(upstream)
-        except aiohttp.ClientError as error:
-            if self.reply.watcher and self.reply.watcher.finished:
-                return Outcome.OK
-            raise await self._broken(f"broke off its reply ({type(error).__name__})") from None
+            publish(await self._settle(outcome, failure))
+        finally:
+            if self.leases:
+                self._dispatcher.release(self.leases[-1])
+        await (self._tell_failure(failure) if failure else self.reply.end())
 
-    async def _open(self) -> Response:
-        call, dispatcher = self.call, self._dispatcher
-        fields = headers.for_backend(self._request, is_remote=bool(call.model.settings.url))
-        if call.content_type:
-            fields["Content-Type"] = call.content_type
-        tries_left = _CONNECT_TRIES
-        while True:
-            self._lease = dispatcher.lease(call.model.name, conversation=call.conversation)
-            backend = self.backend = await self._lease
-            self._granted_at = self.last_heard = time.monotonic()
-            tries_left -= 1
+    def interrupt(self, error: ApiError, delay: float = 0) -> None:
+        """End the request from outside, and tell the client why. The first cause counts."""
+        self._interruption = self._interruption or error
+        if self._scope and not self._scope.expired():
+            self._scope.reschedule(asyncio.get_running_loop().time() + delay)
+
+    def on_client_gone(self, cause: str = "") -> None:
+        if self._buffer is None:  # a resumable stream goes on without its client
+            self.interrupt(cancelled(cause))
+
+    def live_rate(self, now: float) -> float | None:
+        """Return the tokens a second of the last few seconds, if the reply is streaming."""
+        if not (self._token_counts and self.reply.watcher):
+            return None
+        since, count = self._token_counts[0]
+        return (self.reply.watcher.tokens - count) / (now - since) if now - since > 0.1 else None
+
+    def phases(self, now: float) -> Phases:
+        """Return where the time has gone so far."""
+        waits = [
+            waiting.waited if (waiting := self._dispatcher.ticket_view(lease)) else lease.waited
+            for lease in self.leases
+        ]
+        own_prefill = self._turn.prefill_seconds if self._turn else 0
+        restore, prefill, output = max(0, self._restore_seconds - own_prefill), own_prefill, 0.0
+        if self.sent_at is not None:
+            at_backend = now - self.sent_at
+            if self.first_token_at or self.call.streams:
+                output = now - (self.first_token_at or now)
+            else:
+                measured = self._usage.prompt_seconds - own_prefill if self._usage else 0
+                output = at_backend - min(max(0, measured), at_backend)
+            prefill += at_backend - output
+        load, slot = sum(w.load for w in waits), sum(w.slot for w in waits)
+        cards = sum(w.cards for w in waits)
+        # What is left was spent in the proxy, on the way to the backend.
+        rest = max(0, now - self.arrived - (cards + load + slot + restore + prefill + output))
+        if self.backend is None:
+            return Phases(cards + rest, load, slot, restore, prefill, output)
+        if self.sent_at is None:
+            return Phases(cards, load, slot, restore + rest, prefill, output)
+        return Phases(cards, load, slot, restore, prefill + rest, output)
+
+    @contextlib.asynccontextmanager
+    async def _interruptible(self) -> AsyncIterator[None]:
+        """Raise the error of an `interrupt` at whatever the block is waiting for."""
+        try:
+            async with asyncio.timeout(0 if self._interruption else None) as self._scope:
+                yield
+        except TimeoutError:
+            if self._interruption is None:
+                raise
+            raise self._interruption from None
+        finally:
+            self._scope = None
+
+    async def _serve_on_some_backend(self) -> Outcome:
+        await self._dispatcher.prepare(self.call.model)
+        try:
+            return await self._serve_on_next_backend()
+        except NotSentError:  # setting up the retries would cost every request 0.1 ms
+            return await AsyncRetrying(
+                retry=retry_if_exception_type(NotSentError),
+                stop=stop_after_attempt(_BACKENDS_TRIED - 1),
+                reraise=True,
+            )(self._serve_on_next_backend)
+
+    async def _serve_on_next_backend(self) -> Outcome:
+        call, turn = self.call, self._turn
+        if self.leases:
+            self._dispatcher.release(self.leases[-1])
+        self.backend = None
+        self.leases.append(
+            self._dispatcher.lease(
+                call.model.name,
+                conversation=turn.conversation if turn else None,
+                priority=call.priority,
+                needs_slot=call.takes_slot,
+            )
+        )
+        backend = self.backend = await self.leases[-1].backend
+        if backend.failure.done():
+            raise NotSentError(backend.failure.result())
+        backend.failure.add_done_callback(self._on_backend_failure)
+        try:
+            return await self._serve_on(backend)
+        except CONNECTION_ERRORS as error:
+            raise await self._connection_failure(backend, error) from None
+        finally:
+            backend.failure.remove_done_callback(self._on_backend_failure)
+
+    async def _serve_on(self, backend: Backend) -> Outcome:
+        call = self.call
+        with backend.health.watching(self.work):
+            body = await self._restore_cache(backend)
+            has_timings = call.generates != MESSAGES and (
+                call.generates != RESPONSES or call.streams
+            )
+            if backend.counters and not has_timings:
+                self._counters_at_start = await backend.counters.read_at_start()
+            sent_headers = self._headers_for_backend()
+            self.sent_at = time.monotonic()
+            response = await backend.client.send(
+                self._request.method, call.path, body, sent_headers
+            )
             try:
-                if backend.failure is None:
-                    method = self._request.method
-                    return await backend.client.send(method, call.path, call.body, fields)
-            except Unreachable as error:
-                # Nothing was sent, so the request cannot run twice.
-                failure = await self._broken(f"cannot be reached ({error})")
-                if backend.server is None or not tries_left:
-                    raise failure from None
-                backend.fail(str(failure))
-            dispatcher.release(self._lease)
-            self._lease = self.backend = None
+                self._status = response.status
+                return await self._pass_on(backend, response)
+            finally:
+                response.close()  # which also makes the backend stop an unfinished reply
 
-    async def _pass_on(self, upstream: Response) -> Outcome:
-        reply, content, status = self.reply, upstream.content, upstream.status
-        self._status, self._accepted = status, status == 200
-        fields = headers.for_client(upstream.headers)
-        is_stream = upstream.content_type == "text/event-stream"
-        chunk = b"" if is_stream else await content.readany()
-        if reply.response is not None and status >= 400:
-            raise error_from_body(status, chunk + await content.read(1 << 16))
-        if reply.response is None and not is_stream and content.at_eof():
-            await reply.send_whole(status, fields, chunk)
-            self._usage = usage_of_body(chunk) if self._accepted else None
-            return _outcome_of_status(status)
-        await reply.begin(status, fields, None if is_stream else upstream.content_length)
-        if is_stream:
-            if opening := opening_event(self.call):
-                await reply.write(opening)
-            return await self._pass_events(upstream)
-        kept = bytearray()
-        while chunk:
-            self.last_heard = time.monotonic()
-            if len(kept) < _LARGEST_BODY_READ and upstream.content_type == "application/json":
-                kept += chunk
-            await reply.write(chunk)
-            chunk = await content.readany()
-        self._usage = usage_of_body(kept) if self._accepted else None
-        return _outcome_of_status(status)
+    async def _restore_cache(self, backend: Backend) -> bytes:
+        """Have the backend hold as much of the prompt as is stored, and return the body to send."""
+        if self._turn is None:
+            return self.call.body
+        began = time.monotonic()
+        try:
+            return await self._turn.prepare(backend.slot_cache)
+        except BackendError as error:
+            raise await self._replace(backend, f"has to be restarted: {error}") from None
+        finally:
+            self._restore_seconds += time.monotonic() - began
 
-    async def _pass_events(self, upstream: Response) -> Outcome:
-        reply, watcher = self.reply, self.reply.watcher
+    def _headers_for_backend(self) -> CIMultiDict[str]:
+        sent = headers.for_backend(self._request, has_url=bool(self.call.model.settings.url))
+        if self.call.content_type:
+            sent["Content-Type"] = self.call.content_type
+        return sent
 
-        def watched(chunk: bytes) -> bytes:
-            self.last_heard = time.monotonic()
-            if watcher:
-                watcher.feed(chunk)
-                if self.first_token_at is None and watcher.tokens:
-                    self.first_token_at = self.last_heard
-            return chunk
+    async def _pass_on(self, backend: Backend, response: aiohttp.ClientResponse) -> Outcome:
+        if self.reply.response is not None and response.status >= 300:
+            self.work.has_progressed = True
+            raise compat.BackendReplyError(response.status, await response.content.read(1 << 16))
+        if response.content_type == "text/event-stream":
+            return await self._pass_events(backend, response)
+        await self._pass_body(backend, response)
+        return compat.outcome_of_status(response.status)
 
-        while chunk := await upstream.content.readany():
-            await reply.write(watched(chunk))
-            if reply.keeps_up:
-                await upstream.pump(lambda chunk: reply.write_now(watched(chunk)))
+    async def _pass_events(self, backend: Backend, response: aiohttp.ClientResponse) -> Outcome:
+        reply, work = self.reply, self.work
+        await reply.begin(response.status, headers.for_client(response.headers), None)
+        watcher = reply.watcher
+        while chunk := await response.content.readany():
+            if watcher is None or watcher.feed(chunk):
+                work.has_progressed = True
+                if watcher and watcher.tokens:
+                    self._note_tokens(watcher.tokens)
+            await self._write(chunk)
         if watcher and watcher.error:
-            if events := after_backend_error(self.call, watcher.error):
+            if events := compat.after_backend_error(self.call, watcher.error):
                 await reply.write(events)
             return Outcome.BACKEND_ERROR
-        if watcher and self.call.route in GENERATING_ROUTES and not watcher.finished:
-            raise await self._broken("ended its reply before it was complete")
-        return _outcome_of_status(self._status)
+        may_be_cut = watcher and not watcher.finished
+        if may_be_cut and (self.call.generates or await self._ended_by_crash(backend, response)):
+            raise await self._broken(backend, "ended its reply before it was complete")
+        return compat.outcome_of_status(response.status)
 
-    async def _broken(self, what: str) -> ApiError:
-        """If the process has died, its exit says more than the connection does."""
-        backend = self.backend
-        assert backend is not None
-        if backend.server:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(backend.failed.wait(), _DEATH_NOTICE_SECONDS)
-        return backend_error(backend.failure or f"{backend.model.name} {what}")
+    async def _pass_body(self, backend: Backend, response: aiohttp.ClientResponse) -> None:
+        reply, content, watcher = self.reply, response.content, BodyWatcher()
+        client_headers = headers.for_client(response.headers)
+        chunk = await content.readany()
+        is_whole = content.at_eof() and reply.response is None
+        if not is_whole:
+            await reply.begin(response.status, client_headers, response.content_length)
+        while chunk:
+            self.work.has_progressed |= not chunk.isspace()  # another proxy's keep-alives are none
+            if response.content_type == "application/json":
+                watcher.feed(chunk)
+            if is_whole:
+                break
+            await self._write(chunk)
+            chunk = await content.readany()
+        if await self._ended_by_crash(backend, response):
+            raise await self._broken(backend, "ended its reply before it was complete")
+        self._usage = watcher.usage() if response.status == 200 else None
+        if is_whole:
+            self.work.has_progressed = self.work.waits_for_client = True
+            whole = web.Response(status=response.status, headers=client_headers, body=chunk)
+            await reply.send_whole(whole)
 
-    def _outcome_of(self, error: ApiError) -> Outcome:
-        if error.kind == LOAD_FAILED:
-            return Outcome.LOAD_FAILED
-        if error.status == 408:
-            return Outcome.CANCELLED
-        if self.backend is None or error.kind == "unavailable_error":
-            return Outcome.REFUSED
-        return _outcome_of_status(error.status)
+    async def _write(self, chunk: bytes) -> None:
+        self.work.waits_for_client = True
+        await self.reply.write(chunk)
+        self.work.waits_for_client = False
 
-    def _finish(self, outcome: Outcome, cause: str) -> None:
-        now, call, backend, watcher = time.monotonic(), self.call, self.backend, self.reply.watcher
-        self._task = None
-        if watcher and self._accepted:
-            if outcome is Outcome.CANCELLED and watcher.finished and not cause:
-                outcome = Outcome.OK  # SDKs hang up as soon as they have read the last event
-            self._usage = watcher.usage()
-        record = RequestRecord(
+    def _note_tokens(self, count: int) -> None:
+        now = self._last_token_at = time.monotonic()
+        if self.first_token_at is None:
+            self.first_token_at, self.work.is_generating = now, True
+        if not self._token_counts or now - self._token_counts[-1][0] >= _RATE_SAMPLE_SECONDS:
+            self._token_counts.append((now, count))
+
+    async def _ended_by_crash(self, backend: Backend, response: aiohttp.ClientResponse) -> bool:
+        """Tell a crash from the end of a reply whose only ending is that the connection closes."""
+        if response.content_length is not None or "Transfer-Encoding" in response.headers:
+            return False
+        return not await backend.client.is_listening(self.call.model.settings.health)
+
+    async def _connection_failure(self, backend: Backend, error: Exception) -> ApiError:
+        if is_own_shortage(error):
+            message = "the proxy has no file descriptor left; raise its limit (ulimit -n)"
+            return ApiError(503, "unavailable_error", message, {"Retry-After": "1"})
+        if not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return await self._broken(backend, f"broke off its reply ({type(error).__name__})")
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
+        what = f"cannot be reached ({cause})"
+        if backend.info.kind is BackendKind.LOCAL and is_not_listening(error):
+            return await self._replace(backend, what)
+        return backend_failed(f"{backend.model.name} {what}")
+
+    async def _replace(self, backend: Backend, what: str) -> NotSentError:
+        """Report a backend that cannot take this request, which has not been sent to it."""
+        backend.failure.remove_done_callback(self._on_backend_failure)
+        self.sent_at = None
+        backend.fail(str(await self._broken(backend, what)))
+        return NotSentError(backend.failure.result())
+
+    async def _broken(self, backend: Backend, what: str) -> ApiError:
+        """Return the error for a broken reply. If the process has died, its exit says more."""
+        if backend.info.kind is BackendKind.LOCAL and not self.reply.is_complete:
+            await asyncio.wait([backend.failure], timeout=_EXIT_NOTICE_TIMEOUT)
+        failure = backend.failure
+        return backend_failed(
+            failure.result() if failure.done() else f"{backend.model.name} {what}"
+        )
+
+    async def _tell_failure(self, error: ApiError) -> None:
+        await self.reply.fail(error)
+
+    async def _settle(self, outcome: Outcome, failure: ApiError | None) -> RequestRecord:
+        """Work out the request's usage, and return its record. The backend must still be leased."""
+        now, backend, call = time.monotonic(), self.backend, self.call
+        if self.reply.watcher and self._status == 200:
+            self._usage = self.reply.watcher.usage()
+        if (usage := self._usage) and backend and call.generates and outcome is Outcome.OK:
+            if backend.counters:
+                await backend.counters.complete(usage, self._counters_at_start)
+            if not usage.generation_seconds:
+                self._add_clocked_speed(usage, now)
+        cache_miss = self._turn.finish(usage) if self._turn else None
+        is_own_error = failure and not isinstance(failure, compat.BackendReplyError)
+        return RequestRecord(
+            self.id,
+            time.time(),
+            call.client,
             call.model.name,
-            backend.info.group if backend else "",
             call.route,
             outcome,
-            self._status or 499,
-            (self._granted_at or now) - self.arrived,
+            failure.status if failure else self._status,
+            call.priority,
+            self.phases(now),
             self.first_token_at and self.first_token_at - self.arrived,
-            now - self.arrived,
-            self._usage,
-            cause,
+            usage,
+            str(failure) if is_own_error else "",
+            cache_miss,
+            backend.info if backend else None,
         )
-        try:
-            if backend and backend.carrier and self._accepted and call.route in GENERATING_ROUTES:
-                backend.carrier.note(call.route, call.body, self._usage)
-            for observer in self._observers:
-                observer.request_ended(record)
-        finally:
-            if self._lease is not None:
-                self._dispatcher.release(self._lease)
 
+    def _add_clocked_speed(self, usage: Usage, now: float) -> None:
+        """Time a reply by the proxy's clock. Unless it was streamed, its prefill is in that time."""
+        if self.first_token_at:
+            tokens, seconds = usage.generated_tokens - 1, self._last_token_at - self.first_token_at
+        else:
+            tokens, seconds = usage.generated_tokens, now - (self.sent_at or now)
+        if tokens > 0 and seconds > 0:
+            usage.clocked_tokens, usage.clocked_seconds = tokens, seconds
 
-def backend_error(message: str) -> ApiError:
-    return ApiError(502, "server_error", message)
+    def _on_backend_failure(self, failure: asyncio.Future[str]) -> None:
+        if self._interruption is None:
+            self.interrupt(backend_failed(failure.result()), delay=_LAST_BYTES_SECONDS)
 
+    def _on_hang(self, what: str) -> None:
+        self.interrupt(backend_failed(f"{self.call.model.name} {what}"))
 
-def _outcome_of_status(status: int) -> Outcome:
-    if status < 400:
-        return Outcome.OK
-    return Outcome.CLIENT_ERROR if status < 500 else Outcome.BACKEND_ERROR
+    def _on_stop(self) -> None:
+        self.interrupt(cancelled("the reply was stopped"))

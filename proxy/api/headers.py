@@ -2,28 +2,38 @@
 
 import uuid
 
-from aiohttp import HttpVersion10, web
+from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from proxy.errors import ApiError
+
+CONVERSATION_ID = "X-Conversation-Id"
 
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _CREDENTIALS = {"authorization", "proxy-authorization", "x-api-key", "api-key", "cookie"}
 _ABOUT_THE_BODY = {"content-length", "content-encoding", "accept-encoding", "expect"}
 _ABOUT_THE_PAGE = {"host", "origin", "referer", "sec-fetch-site"}
-_KEPT_FROM_BACKEND = _HOP_BY_HOP | _CREDENTIALS | _ABOUT_THE_BODY | _ABOUT_THE_PAGE
-_KEPT_FROM_CLIENT = _HOP_BY_HOP | {"content-length", "date", "server", "set-cookie"}
-_SET_BY_REVERSE_PROXIES = ("X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via")
+_HANDSHAKE = {f"sec-websocket-{name}" for name in ("key", "version", "extensions", "protocol")}
+# With this header llama-server would generate on after a hang-up, on cards that nobody has booked.
+# The proxy makes such streams resumable itself.
+_DROPPED_FROM_REQUESTS = {
+    *(_HOP_BY_HOP | _CREDENTIALS | _ABOUT_THE_BODY | _ABOUT_THE_PAGE | _HANDSHAKE),
+    CONVERSATION_ID.lower(),
+}
+_DROPPED_FROM_REPLIES = _HOP_BY_HOP | {"content-length", "date", "server", "set-cookie"}
 _SIGNATURE = f"1.1 llama-dealer-{uuid.uuid4().hex[:8]}"
 
-STREAMING = {"X-Accel-Buffering": "no", "Cache-Control": "no-cache"}
 
-
-def for_backend(request: web.Request, is_remote: bool) -> CIMultiDict[str]:
+def for_backend(request: web.Request, has_url: bool) -> CIMultiDict[str]:
+    """Return the request's headers to send on. One to a url is signed, so that a loop is noticed."""
     headers = CIMultiDict(
-        [(k, v) for k, v in request.headers.items() if k.lower() not in _KEPT_FROM_BACKEND]
+        [
+            (name, value if value.isascii() else value.encode(errors="replace").decode())
+            for name, value in request.headers.items()
+            if name.lower() not in _DROPPED_FROM_REQUESTS
+        ]
     )
-    if is_remote:
+    if has_url:
         if _SIGNATURE in ",".join(headers.getall("Via", ())):
             raise ApiError(508, "server_error", "a model's url leads back to this proxy")
         headers.add("Via", _SIGNATURE)
@@ -31,19 +41,12 @@ def for_backend(request: web.Request, is_remote: bool) -> CIMultiDict[str]:
 
 
 def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    """Without the backend's CORS headers: llama-server would allow any origin."""
+    """Return a reply's headers, without those for CORS: llama-server would allow any origin."""
     return CIMultiDict(
         [
             (name, value)
             for name, value in headers.items()
-            if (low := name.lower()) not in _KEPT_FROM_CLIENT
-            and not low.startswith("access-control-")
+            if (lower := name.lower()) not in _DROPPED_FROM_REPLIES
+            and not lower.startswith("access-control-")
         ]
-    )
-
-
-def came_through_reverse_proxy(request: web.Request) -> bool:
-    # Unless it is told otherwise, nginx adds no header but speaks HTTP/1.0.
-    return request.version == HttpVersion10 or any(
-        name in request.headers for name in _SET_BY_REVERSE_PROXIES
     )

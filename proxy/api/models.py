@@ -1,144 +1,191 @@
 """Listing, loading and unloading models, in the dialect of llama.cpp's router."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from proxy.api.responses import json_response
-from proxy.api.services import Services
-from proxy.api.upstream import look
-from proxy.catalog.listing import Listing, offered_names
-from proxy.catalog.metadata import Metadata
-from proxy.catalog.models import Model
+from proxy.api.access import KEY, is_own_page
+from proxy.api.bodies import BodyReader, model_named_in
+from proxy.api.responses import UNBUFFERED, Access, Route, data_event, json_response
+from proxy.backends.dispatcher import Dispatcher
+from proxy.catalog.metadata import Metadata, MetadataCache, offered_names
+from proxy.catalog.models import Catalog, Model
 from proxy.errors import bad_request
-from proxy.records import Reason
-from proxy.scheduler.state import Phase, State
+from proxy.scheduler.view import ModelState, ModelView
 
-_STARTED = int(time.time())
 _SUCCESS = {"success": True}
+_FEED_INTERVAL = 0.25
+# A load that waits for its cards is `loading`, since llama.cpp's page gives up on `unloaded`.
+_ROUTER_STATUS = {
+    ModelState.UNLOADED: "unloaded",
+    ModelState.FAILED: "unloaded",
+    ModelState.UNLOADING: "unloaded",
+    ModelState.WAITING: "loading",
+    ModelState.LOADING: "loading",
+    ModelState.LOADED: "loaded",
+}
 
 
-def routes(services: Services) -> list[web.RouteDef]:
-    listing = Listing(services.dispatcher.facilities.reports)
-    return [
-        web.get("/v1/models", partial(_list, services, listing)),
-        web.get("/models", partial(_list, services, listing)),
-        web.post("/models", _refuse_change),
-        web.delete("/models", _refuse_change),
-        web.get("/v1/models/{name:.+}", partial(_one, services, listing)),
-        web.post("/models/load", partial(_load, services)),
-        web.post("/models/unload", partial(_unload, services)),
-        web.get("/props", partial(_props, services, version("llama-dealer"))),
-        web.get("/slots", partial(_of_backend, services)),
-    ]
+class _Status(NamedTuple):
+    """What /models/sse has told a client of one model."""
+
+    value: str
+    failed_at: float
 
 
-def status_of(state: State, model: str) -> dict[str, Any]:
-    """A load that waits for its cards is `loading`: llama.cpp's page gives up on `unloaded`."""
-    phases = {copy.phase for copy in state.copies(model) if copy.phase is not Phase.STOPPING}
-    if Phase.READY in phases:
-        return {"value": "loaded"}
-    if phases or model in state.queues:
-        return {"value": "loading"}
-    return {"value": "unloaded"} | ({"failed": True} if state.history(model).failures else {})
+class ModelRoutes:
+    """The routes that Open WebUI and llama.cpp's chat page use to show and pick models."""
+
+    def __init__(
+        self,
+        catalog: Callable[[], Catalog],
+        dispatcher: Dispatcher,
+        metadata: MetadataCache,
+        bodies: BodyReader,
+        get_from_backend: Callable[[web.Request], Awaitable[web.StreamResponse]],
+    ) -> None:
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        self._metadata = metadata
+        self._bodies = bodies
+        self._get_from_backend = get_from_backend
+        self._started = int(time.time())
+        self._release = version("llama-dealer")
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/models", self._list, Access.USE),
+            Route("GET", "/models", self._list, Access.USE),
+            Route("GET", "/v1/models/{name:.+}", self._describe, Access.USE),
+            Route("GET", "/models/sse", self._follow, Access.USE),
+            Route("GET", "/props", self._props, Access.USE),
+            Route("POST", "/models/load", self._load, Access.USE),
+            Route("POST", "/models/unload", self._unload),
+            Route("POST", "/models", _refuse_change),
+            Route("DELETE", "/models", _refuse_change),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        entries = await self._entries(offered_names(self._catalog()))
+        return json_response({"object": "list", "data": entries})
+
+    async def _describe(self, request: web.Request) -> web.Response:
+        return json_response((await self._entries([request.match_info["name"]]))[0])
+
+    async def _entries(self, names: Sequence[str]) -> list[dict[str, Any]]:
+        # The states come first, since the configuration may be reloaded while the files are read.
+        models = [self._dispatcher.choose(name).model for name in names]
+        views = [self._dispatcher.model_view(model.name) for model in models]
+        metadata = await self._metadata.metadata(self._catalog(), names)
+        return [
+            self._entry(name, model, view, metadata[name])
+            for name, model, view in zip(names, models, views, strict=True)
+        ]
+
+    def _entry(
+        self, name: str, model: Model, view: ModelView, metadata: Metadata
+    ) -> dict[str, Any]:
+        settings, is_own_name = model.settings, name == model.name
+        places = [b.cards for b in view.backends] or [d.cards for d in model.deployments[:1]]
+        status = _router_status(view)
+        failed = {"failed": True} if view.failure and status == "unloaded" else {}
+        entry = {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "llama-dealer",
+            "aliases": list(settings.aliases) if is_own_name else [],
+            "tags": [],
+            "status": {"value": status, **failed},
+            "cards": [card for cards in places for card in cards],
+            "architecture": {"input_modalities": metadata.inputs, "output_modalities": ["text"]},
+        }
+        if context := metadata.context:
+            entry |= {"context_length": context, "meta": {"n_ctx": context}}
+        if is_own_name:
+            entry |= settings.model_dump(include={"name", "description"}, exclude_none=True)
+        return entry
+
+    async def _load(self, request: web.Request) -> web.Response:
+        model = self._dispatcher.choose(
+            model_named_in(await self._bodies.read_object(request))
+        ).model
+        await self._dispatcher.prepare(model)
+        is_pick = is_own_page(request) and (KEY not in request or request[KEY].role != "use")
+        if (load := self._dispatcher.load(model.name, is_pick=is_pick)).done():
+            load.result()  # raises what was refused at once
+        return json_response(_SUCCESS)
+
+    async def _unload(self, request: web.Request) -> web.Response:
+        name = model_named_in(await self._bodies.read_object(request))
+        self._dispatcher.unload([target.model for target in self._catalog().resolve(name)])
+        return json_response(_SUCCESS)
+
+    async def _props(self, request: web.Request) -> web.StreamResponse:
+        if "model" in request.query:
+            return await self._get_from_backend(request)
+        return json_response(
+            {
+                "role": "router",
+                "max_instances": len(self._catalog().models),
+                "models_autoload": True,
+                "model_alias": "llama-dealer",
+                "model_path": "none",
+                "default_generation_settings": {"params": None, "n_ctx": 0},
+                "ui_settings": {},
+                "webui_settings": {},
+                "build_info": f"llama-dealer {self._release}",
+                "cors_proxy_enabled": False,
+            }
+        )
+
+    async def _follow(self, request: web.Request) -> web.StreamResponse:
+        """Serve /models/sse, from which alone today's chat page learns that a load has ended."""
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"} | UNBUFFERED)
+        told: dict[str, _Status] | None = None
+        ping_at = 0.0
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            while request.method == "GET" and not self._dispatcher.is_closing:
+                statuses = {name: self._status(name) for name in offered_names(self._catalog())}
+                events = b"".join(map(data_event, _changes(told, statuses)))
+                told = statuses
+                if events or time.monotonic() >= ping_at:
+                    await response.write(events or b": ping\n\n")
+                    ping_at = time.monotonic() + self._catalog().config.timeouts.keep_alive
+                await asyncio.sleep(_FEED_INTERVAL)
+        return response
+
+    def _status(self, name: str) -> _Status:
+        view = self._dispatcher.model_view(self._dispatcher.choose(name).model.name)
+        return _Status(_router_status(view), view.failed_at or 0)
 
 
-async def _list(services: Services, listing: Listing, request: web.Request) -> web.Response:
-    entries = await _entries(services, listing, offered_names(services.catalog))
-    return json_response({"object": "list", "data": entries})
+def _router_status(view: ModelView) -> str:
+    is_coming_back = view.state is ModelState.UNLOADING and view.wait is not None
+    return "loading" if is_coming_back else _ROUTER_STATUS[view.state]
 
 
-async def _one(services: Services, listing: Listing, request: web.Request) -> web.Response:
-    return json_response((await _entries(services, listing, [request.match_info["name"]]))[0])
-
-
-async def _entries(
-    services: Services, listing: Listing, names: Sequence[str]
-) -> list[dict[str, Any]]:
-    # Chosen first, since the configuration may be reloaded while the headers are read.
-    chosen = {name: services.choose(name).model for name in names}
-    metadata = await asyncio.to_thread(listing.metadata, services.catalog, names)
-    state = services.dispatcher.scheduler.state
-    return [_entry(name, chosen[name], metadata[name], state) for name in names]
-
-
-def _entry(name: str, model: Model, metadata: Metadata, state: State) -> dict[str, Any]:
-    settings, is_own_name = model.settings, name == model.name
-    places = [copy.placement for copy in state.copies(model.name)] or model.deployments[:1]
-    entry = {
-        "id": name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "llama-dealer",
-        "aliases": list(settings.aliases) if is_own_name else [],
-        "tags": [],
-        "status": status_of(state, model.name),
-        "cards": [card for place in places for card in place.cards],
-        "architecture": {
-            "input_modalities": metadata.inputs,
-            "output_modalities": ["text"],
-        },
-    }
-    if context := metadata.context:
-        entry |= {"context_length": context, "meta": {"n_ctx": context}}
-    if is_own_name:
-        entry |= settings.model_dump(include={"name", "description"}, exclude_none=True)
-    return entry
-
-
-async def _load(services: Services, request: web.Request) -> web.Response:
-    name = services.choose(await _named(services, request)).model.name
-    lease = services.dispatcher.warm(name, Reason.MANUAL)
-    if lease.done():
-        lease.result()  # raises what was refused at once
-    return json_response(_SUCCESS)
-
-
-async def _unload(services: Services, request: web.Request) -> web.Response:
-    for target in services.catalog.resolve(await _named(services, request)):
-        services.dispatcher.unload(target.model.name)
-    return json_response(_SUCCESS)
+def _changes(told: dict[str, _Status] | None, now: dict[str, _Status]) -> Iterator[dict[str, Any]]:
+    """Yield the feed's events: at first every status, since a load may have ended already."""
+    if told is not None and told.keys() != now.keys():
+        yield {"model": "*", "event": "models_reload"}
+    for name, status in now.items():
+        before = (told or {}).get(name)
+        if status == before:
+            continue
+        data: dict[str, Any] = {"status": status.value}
+        has_failed = before and (before.value == "loading" or status.failed_at > before.failed_at)
+        if status.value == "unloaded" and has_failed:
+            data["exit_code"] = 1  # or the page would wait for the load for ever
+        yield {"model": name, "event": "status_change", "data": data}
 
 
 async def _refuse_change(request: web.Request) -> web.Response:
-    """For the Download and Delete buttons of Open WebUI, which shows the message."""
+    """Answer the Download and Delete buttons of Open WebUI, which shows the message."""
     raise bad_request("models are added and removed in llama-dealer's configuration file")
-
-
-async def _named(services: Services, request: web.Request) -> str:
-    name = (await services.bodies.read_object(request)).get("model")
-    if not isinstance(name, str):
-        raise bad_request('the body needs a "model"')
-    return name
-
-
-async def _props(services: Services, release: str, request: web.Request) -> web.StreamResponse:
-    if "model" in request.query:
-        return await _of_backend(services, request)
-    return json_response(
-        {
-            "role": "router",
-            "max_instances": len(services.catalog.models),
-            "models_autoload": True,
-            "model_alias": "llama-dealer",
-            "model_path": "none",
-            "default_generation_settings": {"params": None, "n_ctx": 0},
-            "ui_settings": {},
-            "webui_settings": {},
-            "build_info": f"llama-dealer {release}",
-            "cors_proxy_enabled": False,
-        }
-    )
-
-
-async def _of_backend(services: Services, request: web.Request) -> web.StreamResponse:
-    if "model" not in request.query:
-        raise bad_request("name a model, as in ?model=NAME")
-    model = services.choose(request.query["model"]).model
-    query = {"model": model.settings.served_name or model.name, "autoload": "false"}
-    return await look(services, request, model, str(request.rel_url.with_query(query)))

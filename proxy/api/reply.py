@@ -1,143 +1,176 @@
 """The client's side of one request: the status line, the bytes, keep-alives and the ending."""
 
-import contextlib
-import os
-import socket
-import struct
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
+import orjson
 from aiohttp import HttpVersion10, web
 from multidict import CIMultiDict
 
-from proxy.api import headers
-from proxy.api.calls import Call
-from proxy.api.endings import failure_events
-from proxy.api.responses import error_response
+from proxy.api import compat
+from proxy.api.responses import UNBUFFERED, error_response
+from proxy.api.resumable import StreamBuffer
+from proxy.api.routing import Call
 from proxy.config.schema import Timeouts
 from proxy.errors import ApiError
 from proxy.llama.stream import StreamWatcher
 
-# These may answer with something other than JSON, which leading spaces would spoil.
-_OPAQUE_ROUTES = ("/v1/audio/", "/upstream/")
-
-
-class ClientGone(Exception):
-    pass
-
 
 class Reply:
-    def __init__(self, request: web.Request, call: Call) -> None:
-        self.response: web.StreamResponse | None = None  # set once the status line is out
+    """Writes one reply, and keeps the client waiting while there is nothing to write.
+
+    Only a real status is understood by every client, so keep-alives that commit to a 200 begin as
+    late as is safe. Writing to a client that has gone does nothing: `on_gone` has been called then,
+    with the cause if the proxy dropped it.
+    """
+
+    def __init__(
+        self,
+        request: web.Request,
+        call: Call,
+        timeouts: Timeouts,
+        on_gone: Callable[[str], None],
+        buffer: StreamBuffer | None = None,
+    ) -> None:
+        self.response: web.StreamResponse | None = None  # set once the reply is committed
         self.watcher: StreamWatcher | None = None  # set for an event stream
-        self.last_sent = time.monotonic()
-        self.is_writing = False
         self._request = request
-        self._transport = request.transport
-        self._is_chunked = False
-        self._ends_by_closing = False
         self._call = call
-        self._kept_alive = False
+        self._timeouts = timeouts
+        self._on_gone = on_gone
+        self._buffer = buffer
+        self._ends_by_closing = False
         self._body_began = False
-
-    async def send_whole(self, status: int, fields: CIMultiDict[str], body: bytes) -> None:
-        self.response = web.Response(status=status, headers=fields, body=body)
-        self.last_sent = time.monotonic()
-        self.is_writing = self._body_began = True
-        try:
-            await self.response.prepare(self._request)
-            await self.response.write_eof()
-        except ConnectionError:
-            raise ClientGone from None
-
-    async def begin(self, status: int, fields: CIMultiDict[str], length: int | None) -> None:
-        """Does nothing if keep-alives have sent a status line already."""
-        if self.response is not None:
-            return
-        fields.update(headers.STREAMING)
-        self.response = web.StreamResponse(status=status, headers=fields)
-        self.response.content_length = length
-        self._body_began = length is not None
-        if fields.get("Content-Type", "").startswith("text/event-stream"):
-            self.watcher = StreamWatcher()
-        self._ends_by_closing = length is None and self._request.version == HttpVersion10
-        self._reset_on_close(True)
-        try:
-            await self.response.prepare(self._request)
-        except ConnectionError:
-            raise ClientGone from None
-        self._is_chunked = "Transfer-Encoding" in self.response.headers
-
-    async def write(self, data: bytes) -> None:
-        assert self.response is not None
-        self.last_sent = time.monotonic()
-        self.is_writing = self._body_began = True
-        try:
-            await self.response.write(data)
-        except ConnectionError:
-            raise ClientGone from None
-        self.is_writing = False
+        self._is_whole = False
+        self._last_sent = time.monotonic()
+        self._is_writing = False
+        self._allowed_silence = timeouts.hold_status
+        if compat.came_through_reverse_proxy(request):
+            self._allowed_silence = min(timeouts.hold_status, timeouts.hold_status_proxied)
+        self._keep_alive: asyncio.Task[None] | None = None
+        self._timer = self._set_timer()
 
     @property
-    def keeps_up(self) -> bool:
-        """Whether the client is there, and has taken all that was written."""
-        transport = self._transport
-        return not (
-            transport is None or transport.is_closing() or transport.get_write_buffer_size()
-        )
+    def is_complete(self) -> bool:
+        """Whether the client has been sent the whole of a good reply."""
+        if self.watcher:
+            return self.watcher.finished and not self.watcher.error
+        return self._is_whole
 
-    def write_now(self, data: bytes) -> bool:
-        """Goes on with an event stream without a task. Returns `keeps_up`."""
-        if self._transport is None or self._transport.is_closing():
-            return False
-        self.last_sent = time.monotonic()
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        return not self._transport.get_write_buffer_size()
+    async def upgrade(self, websocket: web.WebSocketResponse) -> None:
+        self.response, self._body_began = websocket, True
+        await self._send(websocket.prepare, self._request)
+
+    async def send_whole(self, response: web.Response) -> None:
+        """Send a reply whose body is all there, in one piece."""
+        self.response, self._body_began = response, True
+        await self._send(response.prepare, self._request)
+        await self._send(response.write_eof)
+        self._is_whole = self._request.transport is not None
+
+    async def begin(self, status: int, headers: CIMultiDict[str], length: int | None) -> None:
+        """Commit the reply, unless keep-alives have done that already."""
+        if self.response is not None:
+            return
+        headers.update(UNBUFFERED)
+        self.response = web.StreamResponse(status=status, headers=headers)
+        self.response.content_length = length
+        self._body_began = length is not None
+        self._ends_by_closing = length is None and self._request.version == HttpVersion10
+        if self._ends_by_closing:
+            compat.set_reset_on_close(self._request, True)
+        await self._send(self.response.prepare, self._request)
+        if self.response.content_type == "text/event-stream":
+            self.watcher = StreamWatcher()
+            if opening := compat.opening_event(self._call):
+                await self.write(opening)
+
+    async def write(self, data: bytes, is_padding: bool = False) -> None:
+        assert self.response is not None
+        self._body_began |= not is_padding
+        if self._buffer and self.watcher:
+            self._buffer.append(data)
+        await self._send(self.response.write, data)
 
     async def end(self) -> None:
-        """Lets the client have all of its reply before the proxy does its bookkeeping."""
-        self._reset_on_close(False)
-        if self.response is not None and self.keeps_up:
-            await self.response.write_eof()
-            os.sched_yield()  # a client on this machine tends to be woken on this very core
+        """End the reply as a success."""
+        assert self.response is not None
+        self._body_began, self.watcher = True, None  # so that no keep-alive follows
+        if self._ends_by_closing:
+            compat.set_reset_on_close(self._request, False)
+        await self._send(self.response.write_eof)
 
-    async def keep_alive_if_due(self, now: float, timeouts: Timeouts) -> None:
-        """Only a real status is understood by every client, so this starts as late as is safe."""
-        silence = timeouts.keep_alive
-        if not self._kept_alive:
-            proxied = headers.came_through_reverse_proxy(self._request)
-            silence = min(timeouts.hold_status, timeouts.hold_status_proxied if proxied else 1e9)
-        if now - self.last_sent < silence or not self.keeps_up:
-            return
-        call = self._call
-        if self.watcher is None and (self._body_began or call.route.startswith(_OPAQUE_ROUTES)):
-            return
-        kind = "text/event-stream" if call.streams else "application/json"
-        with contextlib.suppress(ClientGone, ConnectionError):
-            await self.begin(200, CIMultiDict({"Content-Type": kind}), None)
-            assert self.response is not None
-            if self.watcher is None or self.watcher.between_events:
-                self._kept_alive, self.last_sent = True, now
-                await self.response.write(b": ping\n\n" if self.watcher else b" ")
-
-    def fail(self, error: ApiError) -> bytes | None:
-        """Ends the reply as a failure. Returns the events that are still to be written, if any."""
+    async def fail(self, error: ApiError) -> None:
+        """End the reply as a failure, in a way that the client cannot take for success."""
+        if self._buffer and self._request.transport is None:
+            await self._commit()  # the page will come back for the stream, and read the error there
         if self.response is None:
-            self.response = error_response(error)
-        elif self.watcher and self.watcher.between_events and not self.is_writing:
-            return failure_events(self._call, error, self._request.headers.get("User-Agent", ""))
+            await self.send_whole(error_response(error))
+        elif self.watcher and self.watcher.between_events:
+            user_agent = self._request.headers.get("User-Agent", "")
+            await self.write(compat.failure_events(self._call, error, user_agent))
+            await self.end()
         else:
+            if not (self.watcher or self._body_began):
+                await self.write(orjson.dumps({"error": error.detail()}))
             self.break_off()
-        return None
 
     def break_off(self) -> None:
-        """Closes the connection without the end of the body, which every client notices."""
-        if self._transport and self.keeps_up:
-            self._transport.close()
-        elif self._transport:
-            self._transport.abort()
+        """Close the connection without the end of the body, which every client notices."""
+        if transport := self._request.transport:
+            if transport.get_write_buffer_size():
+                transport.abort()
+            else:
+                transport.close()
 
-    def _reset_on_close(self, resets: bool) -> None:
-        """In HTTP/1.0, which nginx speaks by default, an orderly close says that all is there."""
-        if self._ends_by_closing and self._transport and not self._transport.is_closing():
-            sock = self._transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._buffer:
+            self._buffer.finish()
+
+    async def _send(self, send: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        """Do one write. Every byte for the client goes through here."""
+        if self._request.transport is None:
+            return
+        self._last_sent, self._is_writing = time.monotonic(), True
+        try:
+            await send(*arguments)
+        except ConnectionError:
+            self._on_gone("")
+        finally:
+            self._is_writing = False
+
+    def _set_timer(self) -> asyncio.TimerHandle:
+        shortest = min(self._allowed_silence, self._timeouts.keep_alive, self._timeouts.client)
+        return asyncio.get_running_loop().call_later(shortest / 4, self._check_silence)
+
+    def _check_silence(self) -> None:
+        self._timer = self._set_timer()
+        silence, transport = time.monotonic() - self._last_sent, self._request.transport
+        if transport is None:
+            return
+        if self._is_writing and silence > self._timeouts.client:
+            self._on_gone(f"the client read nothing for {self._timeouts.client:g} s")
+            transport.abort()
+        elif silence >= self._allowed_silence and not transport.get_write_buffer_size():
+            # With nothing left to send, this task never waits, so it cannot overlap another write.
+            self._keep_alive = asyncio.create_task(self._send_keep_alive())
+
+    async def _send_keep_alive(self) -> None:
+        self._allowed_silence = self._timeouts.keep_alive
+        if self.response is None:
+            if not self._call.streams and compat.takes_interim_responses(self._request):
+                await self._send(self._request.writer.write, b"HTTP/1.1 102 Processing\r\n\r\n")
+                return
+            if not (self._call.streams or self._call.answers_in_json):
+                return  # spaces would spoil audio
+            await self._commit()
+        if self.watcher and self.watcher.between_events:
+            await self.write(b": ping\n\n", is_padding=True)
+        elif not (self.watcher or self._body_began):
+            await self.write(b" ", is_padding=True)
+
+    async def _commit(self) -> None:
+        kind = "text/event-stream" if self._call.streams else "application/json"
+        await self.begin(200, CIMultiDict({"Content-Type": kind}), None)

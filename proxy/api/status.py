@@ -1,84 +1,208 @@
 """What can be read under /api. Readers poll, so nothing is kept or queued for any of them."""
 
 import re
-from functools import partial
+import time
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 
-from proxy.api.responses import json_response
-from proxy.api.services import Services
-from proxy.api.status_snapshot import Snapshot
+from proxy.api.relay import Relay
+from proxy.api.responses import Route, json_response
+from proxy.backends.dispatcher import Dispatcher
+from proxy.catalog.models import Catalog, Model
 from proxy.errors import bad_request
-from proxy.observe.history import Entry
-from proxy.observe.log_buffer import LINES_KEPT, PROXY
+from proxy.gpu.card import CardReading
+from proxy.gpu.sampler import Sampler
+from proxy.kv.manager import KvManager
+from proxy.observe.history import Entry, History
+from proxy.observe.logs import LINES_KEPT, PROXY, LogBuffer
+from proxy.records import Usage
+from proxy.scheduler.view import BackendView, ModelState, ModelView, View
 
-_USAGE_FIGURES = (
+FORMAT = 1
+_JOULES_PER_WATT_HOUR = 3600
+_WORTH_COMPRESSING = 16 << 10
+_WITHOUT_BACKEND = (ModelState.UNLOADED, ModelState.FAILED, ModelState.WAITING)
+_USAGE_FIELDS = (
     *("prompt_tokens", "cached_tokens", "generated_tokens"),
     *("prefill_rate", "output_rate", "acceptance", "cache_reuse"),
 )
-_WORTH_COMPRESSING = 16 << 10
 
 
-def routes(services: Services) -> list[web.RouteDef]:
-    return [
-        web.get("/api/status", partial(_status, services)),
-        web.get("/api/history", partial(_history, services)),
-        web.get("/api/logs", partial(_logs, services)),
-    ]
+class StatusRoutes:
+    """The proxy's present state and recent past, for the status page and the commands."""
 
+    def __init__(
+        self,
+        catalog: Callable[[], Catalog],
+        config_problem: Callable[[], str | None],
+        dispatcher: Dispatcher,
+        relay: Relay,
+        kv: KvManager,
+        sampler: Sampler,
+        history: History,
+        logs: LogBuffer,
+    ) -> None:
+        self._catalog = catalog
+        self._config_problem = config_problem
+        self._dispatcher = dispatcher
+        self._relay = relay
+        self._kv = kv
+        self._sampler = sampler
+        self._history = history
+        self._logs = logs
 
-async def _status(services: Services, request: web.Request) -> web.Response:
-    return _fresh(Snapshot(services).whole())
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/api/status", self._status),
+            Route("GET", "/api/history", self._recent_history),
+            Route("GET", "/api/logs", self._log_lines),
+        ]
 
+    async def _status(self, request: web.Request) -> web.Response:
+        catalog, view, rates = self._catalog(), self._dispatcher.view(), self._relay.live_rates()
+        owners = _owners_by_card(view)
+        # After a reload, a card that is no longer configured may still be in use.
+        cards = dict.fromkeys([*catalog.cards, *owners])
+        return _uncached(
+            {
+                "format": FORMAT,
+                "now": time.time(),
+                "started": self._history.started,
+                "config_problem": self._config_problem(),
+                "cards": [self._card(card, owners.get(card, [])) for card in cards],
+                "models": [
+                    self._model(m, view.models[m.name], rates) for m in catalog.models.values()
+                ],
+                "waiting": [model.wait for model in view.models.values() if model.wait],
+            }
+        )
 
-async def _history(services: Services, request: web.Request) -> web.Response:
-    journal, after = services.journal, _after(request)
-    return _fresh(
-        {
-            "latest": journal.latest,
-            "requests": [_request(entry) for entry in journal.requests_after(after)],
-            "spans": journal.spans_after(after),
+    def _card(self, card: str, owners: list[dict[str, str]]) -> dict[str, Any]:
+        device = self._catalog().devices.get(card)
+        reading = asdict(self._sampler.readings.get(card) or CardReading())
+        del reading["joules"]
+        return {
+            "name": card,
+            "description": device and device.description,
+            "owners": owners,
+        } | reading
+
+    def _model(
+        self, model: Model, view: ModelView, rates: dict[tuple[str, str], float]
+    ) -> dict[str, Any]:
+        settings, kv = model.settings, self._kv.stats.get(model.name)
+        can_load = view.state in _WITHOUT_BACKEND and not model.is_remote
+        return {
+            "name": model.name,
+            "title": settings.name,
+            "aliases": list(settings.aliases),
+            "pinned": settings.pinned,
+            "state": "remote" if model.is_remote else view.state,
+            "copies": [self._backend(backend, rates) for backend in view.backends],
+            "load": self._dispatcher.forecast(model.name) if can_load else None,
+            "load_seconds": view.load_seconds,
+            "failure": view.failure,
+            "kv_saved_tokens": kv.tokens_saved if kv else 0,
+            **self._totals(model),
         }
-    )
 
-
-async def _logs(services: Services, request: web.Request) -> web.Response:
-    log_buffer, after = services.dispatcher.facilities.log_buffer, _after(request)
-    if "model" in request.query:
-        targets = services.catalog.resolve(request.query["model"])
-        sources = {target.model.name for target in targets}
-        lines = sorted(line for source in sources for line in log_buffer.after(after, source))
-    else:
-        lines = log_buffer.after(after, None if "all" in request.query else PROXY)
-    return _fresh(
-        {
-            "started": services.journal.started,
-            "latest": lines[-1].number if lines else after,
-            "overflowed": after > 0 and len(lines) >= LINES_KEPT,
-            "lines": [
-                {"at": line.at, "model": line.source or None, "text": line.text}
-                for line in lines[-LINES_KEPT:]
-            ],
+    def _backend(self, view: BackendView, rates: dict[tuple[str, str], float]) -> dict[str, Any]:
+        backend = self._dispatcher.backend(view.id)
+        on_gpu, in_all = backend.layers or (None, None)
+        return {
+            "group": view.group,
+            "cards": view.cards,
+            "state": view.state,
+            "seconds": view.seconds,
+            "load_progress": backend.load_progress,
+            "replies": view.replies,
+            "tokens_per_second": rates.get((view.model, view.group)),
+            "gpu_layers": on_gpu,
+            "layers": in_all,
         }
-    )
+
+    def _totals(self, model: Model) -> dict[str, Any]:
+        """Return totals since the start. Energy counts only where each card of a group has a meter."""
+        sampler, totals = self._sampler, self._history.totals
+        usage, metered_tokens, joules = Usage(), 0, 0.0
+        for deployment in model.deployments:
+            key = model.name, deployment.group
+            if used := totals.get(key):
+                usage += used
+            if key in sampler.model_joules and set(deployment.cards) <= sampler.card_joules.keys():
+                metered_tokens += used.generated_tokens if used else 0
+                joules += sampler.model_joules[key]
+        watt_hours = joules / _JOULES_PER_WATT_HOUR
+        return {
+            "generated_tokens": usage.generated_tokens,
+            "mean_tokens_per_second": usage.output_rate,
+            "tokens_per_watt_hour": (
+                metered_tokens / watt_hours if metered_tokens and watt_hours else None
+            ),
+        }
+
+    async def _recent_history(self, request: web.Request) -> web.Response:
+        history, after = self._history, _after(request)
+        return _uncached(
+            {
+                "latest": history.latest,
+                "requests": [_request(entry) for entry in history.requests_after(after)],
+                "spans": history.spans_after(after),
+            }
+        )
+
+    async def _log_lines(self, request: web.Request) -> web.Response:
+        logs, after = self._logs, _after(request)
+        if "model" in request.query:
+            sources = {t.model.name for t in self._catalog().resolve(request.query["model"])}
+            lines = sorted(line for source in sources for line in logs.after(after, source))
+        else:
+            lines = logs.after(after, None if "all" in request.query else PROXY)
+        return _uncached(
+            {
+                "started": self._history.started,
+                "latest": lines[-1].number if lines else after,
+                "overflowed": after > 0 and len(lines) >= LINES_KEPT,
+                "lines": [
+                    {"at": line.at, "model": line.source or None, "text": line.text}
+                    for line in lines[-LINES_KEPT:]
+                ],
+            }
+        )
+
+
+def _owners_by_card(view: View) -> dict[str, list[dict[str, str]]]:
+    users = [(b.model, b.state, b.cards) for b in view.backends.values()]
+    users += [(h.name, ModelState.LOADED, h.cards) for h in view.holds.values() if h.granted]
+    owners: dict[str, list[dict[str, str]]] = {}
+    for name, state, cards in users:
+        for card in cards:
+            owners.setdefault(card, []).append({"model": name, "state": state})
+    return owners
 
 
 def _request(entry: Entry) -> dict[str, Any]:
     record = entry.record
     return {
         "number": entry.number,
-        "at": entry.at,
+        "id": record.id,
+        "at": record.at,
+        "client": record.client,
         "model": record.model,
         "group": record.group,
         "route": record.route,
         "outcome": record.outcome,
         "status": record.status,
         "error": record.error or None,
-        "queue_seconds": record.queue_seconds,
+        "cache_miss": record.cache_miss,
+        "seconds": record.seconds,
+        "queue_seconds": record.seconds.queue,
         "first_token_seconds": record.first_token_seconds,
-        "total_seconds": record.total_seconds,
-        **{name: record.usage and getattr(record.usage, name) for name in _USAGE_FIGURES},
+        "total_seconds": record.seconds.total,
+        **{name: record.usage and getattr(record.usage, name) for name in _USAGE_FIELDS},
     }
 
 
@@ -88,7 +212,7 @@ def _after(request: web.Request) -> int:
     return int(text)
 
 
-def _fresh(value: object) -> web.Response:
+def _uncached(value: object) -> web.Response:
     response = json_response(value, headers={"Cache-Control": "no-store"})
     if (response.content_length or 0) > _WORTH_COMPRESSING:
         response.enable_compression()

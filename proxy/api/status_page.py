@@ -5,8 +5,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from proxy.api.guard import OPEN
-from proxy.api.services import Services
+from proxy.api.responses import Access, Route
 
 _FOLDER = Path(__file__).with_name("ui")
 _TYPES = {
@@ -29,15 +28,12 @@ _HEADERS = {
 }
 
 
-def routes(services: Services) -> list[web.RouteDef]:
+def status_page_routes() -> list[Route]:
     files = {f"/ui/{path.name}": path for path in _FOLDER.iterdir() if path.suffix in _TYPES}
     files["/ui"] = files.pop("/ui/index.html")
     return [
-        web.get("/ui/", _without_slash, name=f"{OPEN}ui"),
-        *(
-            web.get(url, partial(_file, path), name=f"{OPEN}ui.{path.name}")
-            for url, path in files.items()
-        ),
+        Route("GET", "/ui/", _without_slash, Access.OPEN),
+        *(Route("GET", url, partial(_file, path), Access.OPEN) for url, path in files.items()),
     ]
 
 
@@ -47,5 +43,5 @@ async def _file(path: Path, request: web.Request) -> web.FileResponse:
 
 
 async def _without_slash(request: web.Request) -> web.Response:
-    """The page's links are relative, so that it also works under a reverse proxy's prefix."""
+    """Redirect to /ui, on which the page's relative links rely. They work under any prefix."""
     return web.Response(status=302, headers={"Location": "../ui"})

@@ -5,165 +5,247 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-from proxy.backends.backend import Backend, Facilities
+from proxy.backends.backend import Backend
 from proxy.backends.prefetch import prefetch
-from proxy.catalog.models import Catalog, Deployment, Model
+from proxy.catalog.files import file_stamps
+from proxy.catalog.models import Catalog, Deployment, Model, Target
 from proxy.catalog.preflight import find_problem
-from proxy.catalog.specs import card_sizes_of, spec_of, specs_of
-from proxy.config.schema import ModelSettings
-from proxy.errors import ApiError
-from proxy.records import Observer, Reason
+from proxy.catalog.specs import card_sizes_of, specs_of
+from proxy.concurrency import BackgroundTasks, SingleFlight
+from proxy.errors import NO_RETRY, ApiError, BackendError
+from proxy.records import BackendInfo, BackendKind, Observers, Outcome, Priority, Reason
 from proxy.scheduler import commands, events
-from proxy.scheduler.commands import Refusal
+from proxy.scheduler.commands import Refusal, Waited
 from proxy.scheduler.core import Scheduler
-from proxy.scheduler.state import Phase, Policy
+from proxy.scheduler.specs import Policy
+from proxy.scheduler.view import Forecast, ModelState, ModelView, Phase, TicketView, View
 
 log = logging.getLogger("dealer")
 
-LOAD_FAILED = "load_error"
-_NO_RETRY = {"x-should-retry": "false"}  # the SDKs would only get the same answer again
+_STAMP_TIMEOUT = 1
 _REFUSALS = {
-    Refusal.DEADLINE: (503, "unavailable_error", {"Retry-After": "30"}),
-    Refusal.PINNED: (503, "unavailable_error", _NO_RETRY),
-    Refusal.LOAD_FAILED: (503, LOAD_FAILED, _NO_RETRY),
+    Refusal.QUEUE_FULL: (429, "rate_limit_error", {"Retry-After": "10"}),
+    Refusal.DEADLINE: (503, "unavailable_error", {"Retry-After": "30"} | NO_RETRY),
+    Refusal.PINNED: (503, "unavailable_error", NO_RETRY),
+    Refusal.HELD: (503, "unavailable_error", NO_RETRY),
+    Refusal.TOO_LARGE: (503, "load_error", NO_RETRY),
+    Refusal.NO_FREE_CARDS: (503, "unavailable_error", NO_RETRY),
+    Refusal.WITHDRAWN: (409, "unavailable_error", NO_RETRY),
+    Refusal.LOAD_FAILED: (503, "load_error", NO_RETRY),
     Refusal.REMOVED: (404, "not_found_error", {}),
     Refusal.CLOSING: (503, "unavailable_error", {"Retry-After": "10"}),
 }
 
 
-class Lease(asyncio.Future[Backend]):
-    """Resolves to a ready backend, or raises ApiError. It must be released either way."""
+@dataclass(eq=False)
+class Lease:
+    """A request's place in the queue, and then its right to a backend. It must be released."""
 
     ticket: int
+    backend: asyncio.Future[Backend] = field(default_factory=asyncio.Future)  # or an ApiError
+    waited: Waited = field(default_factory=Waited)  # set when its wait is over
+
+
+@dataclass(eq=False)
+class Hold:
+    """Cards that are asked for, or kept, for another program. It must be released."""
+
+    ticket: int
+    info: BackendInfo  # how the timeline and the metrics show it
+    granted: asyncio.Future[None] = field(default_factory=asyncio.Future)  # or an ApiError
 
 
 class Dispatcher:
-    def __init__(self, facilities: Facilities, observers: Sequence[Observer]) -> None:
-        self.facilities = facilities
-        self.scheduler = Scheduler()
-        self.backends: dict[int, Backend] = {}  # by launch, as in the scheduler's instances
+    """Gives out leases and holds, and starts and stops the backends, as the scheduler decides."""
+
+    def __init__(
+        self,
+        catalog: Callable[[], Catalog],
+        new_backend: Callable[[BackendInfo, Model, Deployment], Backend],
+        observers: Observers,
+    ) -> None:
+        self._catalog = catalog
+        self._new_backend = new_backend
         self._observers = observers
+        self._scheduler = Scheduler()
         self._tickets = itertools.count(1)
         self._waiting: dict[int, Lease] = {}
-        self._warming: dict[str, Lease] = {}
-        self._claimants: dict[str, Model] = {}
+        self._holds: dict[int, Hold] = {}
+        self._loads: dict[str, Lease] = {}  # those that no request waits for, by model
+        self._backends: dict[int, Backend] = {}
+        self._running: dict[int, asyncio.Task[None]] = {}  # by backend, until it is evicted
+        self._inspections: dict[str, asyncio.Task[None]] = {}
+        self._stamps_at_failure: dict[str, Hashable] = {}
+        self._stamping = SingleFlight[Hashable]()
+        self._tasks = BackgroundTasks()
         self._timer: asyncio.TimerHandle | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._configure()
+        self.is_closing = False
 
-    @property
-    def catalog(self) -> Catalog:
-        return self.facilities.catalog
+    def configure(self, load_seconds: dict[str, float]) -> None:
+        """Tell the scheduler of the current catalog, with the load times of earlier runs."""
+        catalog = self._catalog()
+        timeouts = catalog.config.timeouts
+        policy = Policy(timeouts.queue, timeouts.turn, catalog.config.limits.queue)
+        self._submit(
+            events.Configured(specs_of(catalog), card_sizes_of(catalog), policy, load_seconds)
+        )
 
-    def reconfigure(self, catalog: Catalog) -> None:
-        self.facilities.catalog = catalog
-        self._configure()
+    def choose(self, name: str | None) -> Target:
+        """Return what a name stands for now: of a pool, the member that is cheapest to serve."""
+        targets = self._catalog().resolve(name)
+        if len(targets) == 1:
+            return targets[0]
+        names = [target.model.name for target in targets]
+        return targets[names.index(self._scheduler.readiest(names, time.monotonic()))]
+
+    async def prepare(self, model: Model) -> None:
+        """Bring what the scheduler knows of a model up to date. Call it before `lease`."""
+        if (before := self._stamps_at_failure.get(model.name)) is None:
+            return
+        if await self._stamps(model) not in (before, None):
+            self._stamps_at_failure.pop(model.name, None)
+            self._submit(events.FailuresCleared(model.name))
 
     def lease(
-        self, model: str, reason: Reason = Reason.REQUEST, conversation: Hashable = None
+        self,
+        model: str,
+        reason: Reason = Reason.REQUEST,
+        conversation: Hashable = None,
+        priority: Priority = Priority.NORMAL,
+        needs_slot: bool = False,
+        tentative: bool = False,
     ) -> Lease:
-        lease = Lease()
-        lease.ticket = next(self._tickets)
+        lease = Lease(next(self._tickets))
         self._waiting[lease.ticket] = lease
-        self._submit(events.Requested(lease.ticket, model, reason, conversation))
-        limit = self.catalog.config.limits.queue
-        if len(self._waiting) > limit:
-            self.release(lease)
-            message = f"{limit} requests are waiting already (limits.queue)"
-            raise ApiError(429, "rate_limit_error", message, {"Retry-After": "10"})
+        self._submit(
+            events.Requested(
+                lease.ticket, model, reason, conversation, priority, needs_slot, tentative
+            )
+        )
         return lease
 
     def release(self, lease: Lease) -> None:
-        if self._waiting.pop(lease.ticket, None) is not None:
-            lease.cancel()
+        if waiting := self.ticket_view(lease):
+            lease.waited = waiting.waited
+        self._waiting.pop(lease.ticket, None)
+        lease.backend.cancel()
         self._submit(events.Released(lease.ticket))
 
-    def warm(self, model: str, reason: Reason) -> Lease:
-        """Loads a model with no request to serve. The lease releases itself; do not cancel it."""
-        if model not in self._warming:
-            self._warming[model] = self.lease(model, reason)
-            self._warming[model].add_done_callback(lambda lease: self._warmed(model, lease))
-        return self._warming[model]
+    def load(
+        self, model: str, reason: Reason = Reason.MANUAL, is_pick: bool = False
+    ) -> asyncio.Future[Backend]:
+        """Load a model with no request to serve. `unload` cancels the result; nobody else may.
 
-    def unload(self, model: str) -> None:
-        """Its replies end first."""
-        if (warming := self._warming.get(model)) and not warming.done():
-            self.release(warming)
-        self._submit(events.UnloadAsked(model))
-
-    def ready_backend(self, model: str) -> Backend | None:
-        """For a look that neither loads the model nor keeps it loaded."""
-        copies = self.scheduler.state.copies(model)
-        return next((self.backends[c.launch] for c in copies if c.phase is Phase.READY), None)
-
-    @contextlib.asynccontextmanager
-    async def claim(self, cards: Sequence[str]) -> AsyncIterator[None]:
-        """Holds cards, in turn with the models, for a sweep that runs its own process on them."""
-        names = (f"(sweep {n})" for n in itertools.count(1))
-        state = self.scheduler.state
-        name = next(n for n in names if n not in state.models and not state.copies(n))
-        place = Deployment("sweep", tuple(cards), (), {}, is_llama=False)
-        self._claimants[name] = Model(name, ModelSettings.model_construct(), (place,))
-        self._configure()
-        try:
-            lease = self.lease(name, Reason.MANUAL)
-            try:
-                await lease
-                yield
-            finally:
-                self._submit(events.UnloadAsked(name))
-                self.release(lease)
-        finally:
-            del self._claimants[name]
-            self._configure()
-
-    def begin_closing(self) -> None:
-        """Refuses all waiting requests. Each backend stops when its replies have ended."""
-        self._submit(events.Closing())
-
-    def end_claims(self) -> None:
-        """At shutdown, a sweep that still holds cards is not waited for."""
-        for ticket, _ in list(self.scheduler.state.leases.values()):
-            if ticket.model in self._claimants:
-                self._submit(events.Released(ticket.id))
-
-    async def wait_closed(self) -> None:
-        while self.backends or self._tasks:
-            await (asyncio.wait(self._tasks) if self._tasks else asyncio.sleep(0.02))
-
-    def _configure(self) -> None:
-        timeouts = self.catalog.config.timeouts
-        claims = {name: spec_of(model) for name, model in self._claimants.items()}
-        self._submit(
-            events.Configured(
-                specs_of(self.catalog) | claims,
-                card_sizes_of(self.catalog),
-                Policy(timeouts.queue, timeouts.turn),
-                self.facilities.reports.load_seconds(),
+        `is_pick` marks a model picked in the chat page, where a person waits for it.
+        """
+        priority = Priority.HIGH if is_pick else Priority.NORMAL
+        if model not in self._loads or self._loads[model].backend.done():
+            lease = self._loads[model] = self.lease(
+                model, reason, None, priority, tentative=is_pick
             )
-        )
+            lease.backend.add_done_callback(lambda _: self._end_load(model, lease))
+        return self._loads[model].backend
+
+    def unload(self, models: Sequence[Model]) -> list[str]:
+        """Call off the models' loads, and stop their backends once their replies have ended.
+
+        Return the names of those that had a load or a backend. A url has nothing to unload.
+        """
+        names = []
+        for name in (model.name for model in models if not model.is_remote):
+            load = self._loads.get(name)
+            if load or self.model_view(name).backends:
+                names.append(name)
+            if load and not load.backend.done():
+                self.release(load)
+            self._submit(events.UnloadAsked(name))
+        return names
+
+    def hold(self, name: str, cards: Sequence[str], refusal: str | None) -> Hold:
+        """Ask for cards. Requests for them get `refusal`, or wait if that is None."""
+        ticket = next(self._tickets)
+        info = BackendInfo(-ticket, name, "hold", tuple(cards), BackendKind.HOLD)
+        hold = self._holds[ticket] = Hold(ticket, info)
+        self._submit(events.HoldRequested(ticket, name, info.cards, refusal))
+        return hold
+
+    def end_hold(self, hold: Hold) -> None:
+        if self._holds.pop(hold.ticket, None) is None:
+            return
+        hold.granted.cancel()
+        if not hold.granted.cancelled() and not hold.granted.exception():
+            self._observers.tell(lambda observer: observer.evicting(hold.info, Reason.MANUAL, ""))
+            self._observers.tell(lambda observer: observer.stopped(hold.info))
+        self._submit(events.Released(hold.ticket))
+
+    def view(self) -> View:
+        return self._scheduler.view(time.monotonic())
+
+    def model_view(self, model: str) -> ModelView:
+        return self._scheduler.model_view(model, time.monotonic())
+
+    def forecast(self, model: str) -> Forecast:
+        return self._scheduler.forecast(model, time.monotonic())
+
+    def ticket_view(self, lease: Lease) -> TicketView | None:
+        """Return what a lease waits for, or None if it does not wait."""
+        if lease.ticket not in self._waiting:
+            return None
+        return self._scheduler.ticket_view(lease.ticket, time.monotonic())
+
+    def backend(self, backend_id: int) -> Backend:
+        """Return a backend that the view lists."""
+        return self._backends[backend_id]
+
+    def ready_backends(self, model: str) -> list[Backend]:
+        """Return the model's backends for a call that neither loads it nor keeps it loaded."""
+        return [
+            self.backend(b.id) for b in self.model_view(model).backends if b.phase is Phase.READY
+        ]
+
+    def layers(self) -> dict[tuple[str, str], tuple[int, int]]:
+        """Return the loaded backends' layers on GPU and in all, by model and group."""
+        return {(b.info.model, b.info.group): b.layers for b in self._backends.values() if b.layers}
+
+    def is_wanted(self, backend: Backend) -> bool:
+        """Return whether somebody waits for a backend to stop, or for one of its slots."""
+        view = self._scheduler.backend_view(backend.info.id, time.monotonic())
+        if view is None or view.state is ModelState.UNLOADING:
+            return True
+        return self.model_view(view.model).wait is not None
+
+    async def close(self) -> None:
+        """Refuse all that waits, and return once every backend has ended its replies and stopped."""
+        self.is_closing = True
+        self._submit(events.Closing())
+        await self._tasks.wait()
 
     def _submit(self, event: events.Event) -> None:
-        for command in self.scheduler.handle(event, time.monotonic()):
+        for command in self._scheduler.handle(event, time.monotonic()):
             match command:
-                case commands.Grant(ticket, launch):
-                    if not (lease := self._waiting.pop(ticket)).done():
-                        lease.set_result(self.backends[launch])
-                case commands.Refuse(ticket, refusal, message):
-                    status, kind, headers = _REFUSALS[refusal]
-                    if not (lease := self._waiting.pop(ticket)).done():
-                        lease.set_exception(ApiError(status, kind, message, headers))
+                case commands.Grant(ticket, backend, waited):
+                    lease = self._waiting.pop(ticket)
+                    lease.waited = waited
+                    if not lease.backend.done():
+                        lease.backend.set_result(self._backends[backend])
+                case commands.Refuse():
+                    self._refuse(command)
+                case commands.GrantHold(ticket):
+                    self._grant_hold(self._holds[ticket])
                 case commands.Inspect(model, group):
-                    self._spawn(self._inspect(self._model(model), group))
+                    self._end_inspection(model)
+                    inspection = self._inspect(self._catalog().models[model], group)
+                    self._inspections[model] = self._tasks.start(inspection)
+                case commands.PlanEnded(model):
+                    self._end_inspection(model)
                 case commands.Launch():
                     self._launch(command)
-                case commands.Evict(launch, reason, detail):
-                    for observer in self._observers:
-                        observer.evicting(self.backends[launch].info, reason, detail)
-                    self._spawn(self._stop(self.backends[launch]))
+                case commands.Evict():
+                    self._evict(command)
                 case commands.Wake(at):
                     if self._timer:
                         self._timer.cancel()
@@ -171,50 +253,104 @@ class Dispatcher:
                     loop = asyncio.get_running_loop()
                     self._timer = loop.call_later(delay, self._submit, events.Woke())
 
-    def _model(self, name: str) -> Model:
-        return self._claimants.get(name) or self.catalog.models[name]
+    def _refuse(self, command: commands.Refuse) -> None:
+        status, kind, headers = _REFUSALS[command.refusal]
+        outcome = Outcome.LOAD_FAILED if command.refusal is Refusal.LOAD_FAILED else Outcome.REFUSED
+        answer: asyncio.Future[Backend] | asyncio.Future[None]
+        if lease := self._waiting.pop(command.ticket, None):
+            lease.waited, answer = command.waited, lease.backend
+        else:
+            answer = self._holds[command.ticket].granted
+        if not answer.done():
+            answer.set_exception(ApiError(status, kind, command.message, headers, outcome))
+
+    def _grant_hold(self, hold: Hold) -> None:
+        if not hold.granted.done():
+            hold.granted.set_result(None)
+            self._observers.tell(lambda observer: observer.launched(hold.info, Reason.MANUAL))
+            self._observers.tell(lambda observer: observer.loaded(hold.info, 0))
 
     async def _inspect(self, model: Model, group: str) -> None:
-        deployment, plans = model.deployment(group), self.scheduler.state.plans
-        plan = plans.get(model.name)
-        self._submit(events.Inspected(model.name, group, await find_problem(model, deployment)))
-        await prefetch(deployment, lambda: plan is not None and plans.get(model.name) is plan)
+        deployment = model.deployment(group)
+        try:
+            problem = await find_problem(model, deployment)
+        except Exception as error:
+            problem = _unexpected(model, error)
+        self._submit(events.Inspected(model.name, group, problem))
+        if problem is None:
+            await prefetch(deployment)
+
+    def _end_inspection(self, model: str) -> None:
+        if inspection := self._inspections.pop(model, None):
+            inspection.cancel()
 
     def _launch(self, command: commands.Launch) -> None:
-        model = self._model(command.model)
-        instance = self.scheduler.state.instances[command.launch]
-        backend = Backend(instance, model, self.facilities, self._ready, self._failed)
-        self.backends[command.launch] = backend
-        for observer in self._observers:
-            observer.launched(backend.info, command.reason)
+        model = self._catalog().models[command.model]
+        deployment = model.deployment(command.group)
+        kind = BackendKind.REMOTE if model.is_remote else BackendKind.LOCAL
+        info = BackendInfo(command.backend, model.name, deployment.group, deployment.cards, kind)
+        backend = self._backends[info.id] = self._new_backend(info, model, deployment)
+        self._observers.tell(lambda observer: observer.launched(backend.info, command.reason))
+        backend.on_failure = partial(self._on_failure, backend)
+        self._running[info.id] = self._tasks.start(self._run(backend))
 
-    def _ready(self, backend: Backend) -> None:
-        for observer in self._observers:
-            observer.loaded(backend.info, time.monotonic() - backend.started)
-        self._submit(events.Ready(backend.info.launch))
-
-    def _failed(self, backend: Backend, message: str) -> None:
-        self._submit(events.Failed(backend.info.launch, message))
-
-    async def _stop(self, backend: Backend) -> None:
+    async def _run(self, backend: Backend) -> None:
+        """Start a backend and watch it, until it fails or this is cancelled for its eviction."""
+        model, began = backend.model, time.monotonic()
         try:
-            await backend.stop()
-        except Exception:
-            log.exception("%s: unexpected error while it was stopped", backend.model.name)
-        del self.backends[backend.info.launch]
-        for observer in self._observers:
-            observer.stopped(backend.info)
-        self._submit(events.Stopped(backend.info.launch))
+            await backend.start()
+            seconds = time.monotonic() - began
+            self._observers.tell(lambda observer: observer.loaded(backend.info, seconds))
+            self._submit(events.Ready(backend.info.id, backend.slots))
+            backend.fail(await backend.watch())
+        except BackendError as error:
+            backend.fail(model.secrets.mask(str(error)))
+        except Exception as error:
+            backend.fail(_unexpected(model, error))
+
+    def _on_failure(self, backend: Backend, message: str) -> None:
+        self._submit(events.Failed(backend.info.id, message))
+        self._tasks.start(self._note_failure(backend.model))
+
+    def _evict(self, command: commands.Evict) -> None:
+        backend = self._backends[command.backend]
+        self._observers.tell(lambda o: o.evicting(backend.info, command.reason, command.detail))
+        running = self._running.pop(command.backend)
+        running.cancel()
+        self._tasks.start(self._stop(backend, running))
+
+    async def _stop(self, backend: Backend, running: asyncio.Task[None]) -> None:
+        """Stop a backend. If that raises, its cards are never given to another."""
+        await asyncio.wait([running])
+        await backend.stop()
+        del self._backends[backend.info.id]
+        self._observers.tell(lambda observer: observer.stopped(backend.info))
+        self._submit(events.Stopped(backend.info.id))
         await backend.close()
 
-    def _warmed(self, model: str, lease: Lease) -> None:
-        del self._warming[model]
-        error = None if lease.cancelled() else lease.exception()
-        if isinstance(error, ApiError) and not self.scheduler.state.closing:
+    def _end_load(self, model: str, lease: Lease) -> None:
+        if self._loads.get(model) is lease:
+            del self._loads[model]
+        error = None if lease.backend.cancelled() else lease.backend.exception()
+        if error and not self.is_closing:
             log.warning("%s was not loaded: %s", model, str(error).partition("\n")[0])
         self.release(lease)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _note_failure(self, model: Model) -> None:
+        """Remember the model's files as they are, so that a change to them can end its back-off."""
+        if (stamps := await self._stamps(model)) is not None:
+            self._stamps_at_failure[model.name] = stamps
+
+    async def _stamps(self, model: Model) -> Hashable:
+        """Return something that changes with the model's files, or None if they are slow to read."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STAMP_TIMEOUT):
+                return await self._stamping.run(
+                    model.name, lambda: tuple(map(file_stamps, model.deployments))
+                )
+        return None
+
+
+def _unexpected(model: Model, error: Exception) -> str:
+    log.error("%s: unexpected error", model.name, exc_info=error)
+    return f"{model.name} failed inside the proxy: {type(error).__name__}"

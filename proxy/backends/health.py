@@ -1,72 +1,158 @@
-"""Notices when a loaded server dies or hangs."""
+"""Decides whether a backend hangs.
+
+A backend with work is alive while it makes progress: data events, bytes of a reply, or a change in
+its /slots. Pings are no progress, and /health says nothing then: it stays up when a card hangs, and
+goes unanswered when a healthy server's threads are all busy. Only an idle backend is judged by it.
+"""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from proxy.backends.server import Server
+from proxy.concurrency import first_of
 from proxy.config.schema import Timeouts
-from proxy.errors import BackendError
+from proxy.errors import BackendError, BackendStatusError
+from proxy.llama.client import BackendClient, is_own_shortage
+from proxy.llama.usage import Counters
+
+# Polled more than once a second, llama-server 9222 misses a client's disconnect.
+_POLL_SECONDS = 2
 
 
-async def wait_for_trouble(
-    server: Server,
-    health_path: str,
-    timeouts: Callable[[], Timeouts],
-    is_busy: Callable[[], bool],
-) -> str:
-    """Returns what went wrong, in words that follow the model's name."""
-    watches = [
-        asyncio.create_task(_death(server)),
-        asyncio.create_task(_silence(server, health_path, timeouts, is_busy)),
-    ]
-    if server.is_llama:
-        watches.append(asyncio.create_task(_stuck_batch(server, timeouts, is_busy)))
-    try:
-        return await next(asyncio.as_completed(watches))
-    finally:
-        for watch in watches:
-            watch.cancel()
+@dataclass(eq=False, slots=True)
+class Work:
+    """One request at a backend. Whoever relays it keeps these fields up to date."""
+
+    on_hang: Callable[[str], None]  # ends this request, where the backend goes on with others
+    takes_slot: bool = False
+    has_progressed: bool = False  # since the monitor last looked
+    is_generating: bool = False  # its stream has had its first token
+    waits_for_client: bool = False  # its client reads too slowly, so the backend has to wait
+    silence: float = 0
+    slot: dict[str, Any] | None = None  # its entry in llama-server's /slots, if that is known
 
 
-async def _death(server: Server) -> str:
-    return f"crashed ({await server.ended()})"
+class HealthMonitor:
+    """Watches one backend's progress while it has work, and its health path while it has none."""
 
+    def __init__(
+        self,
+        client: BackendClient,
+        timeouts: Callable[[], Timeouts],
+        health_path: str | None,
+        is_llama: bool,
+    ) -> None:
+        """Without a `health_path`, an idle backend is left alone."""
+        self._client = client
+        self._timeouts = timeouts
+        self._health_path = health_path
+        self._is_llama = is_llama
+        self._work: dict[Work, None] = {}  # oldest first
+        self._has_had_work = asyncio.Event()
+        self._has_progressed = False
+        self._slots_moved = False
+        self._has_answered = False
 
-async def _silence(
-    server: Server, path: str, timeouts: Callable[[], Timeouts], is_busy: Callable[[], bool]
-) -> str:
-    """A server whose threads are all taken answers no check, so its replies count as well."""
-    while True:
-        timeout = timeouts().health
-        await asyncio.sleep(min(5, timeout / 4))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout / 2):
-                await server.client.is_healthy(path)
-        if is_busy() and not server.is_llama:  # it may have one thread, and a long job
-            timeout = max(timeout, timeouts().batch)
-        if time.monotonic() - server.client.heard_at >= timeout:
-            return f"has not answered {path} for {timeout:g} s"
-
-
-async def _stuck_batch(
-    server: Server, timeouts: Callable[[], Timeouts], is_busy: Callable[[], bool]
-) -> str:
-    """/health stays up when a GPU hangs. /slots is only answered between two batches."""
-    before = None
-    while True:
-        timeout = timeouts().batch
-        # Frequent polls keep it from seeing hang-ups.
-        await asyncio.sleep(min(60, timeout / 2, timeouts().stall / 4))
-        if not is_busy():
-            continue
+    @contextlib.contextmanager
+    def watching(self, work: Work) -> Iterator[Work]:
+        self._work[work] = None
+        self._has_had_work.set()
         try:
-            async with asyncio.timeout(timeout):
-                slots = await server.client.call("/slots")
-        except BackendError:
-            continue  # --no-slots, or trouble that the other watches report
-        except TimeoutError:
-            return f"has finished no batch of work for {timeout:g} s"
-        if slots != before:
-            before, server.progressed_at = slots, time.monotonic()
+            yield work
+        finally:
+            del self._work[work]
+            self._has_progressed |= work.has_progressed
+
+    async def wait_for_hang(self) -> str:
+        """Return what is wrong, in words that follow the model's name."""
+        if self._health_path is None:
+            await self._has_had_work.wait()
+        return await first_of(self._judge(), self._poll())
+
+    async def _judge(self) -> str:
+        # The silence adds up across requests, so that clients which retry keep no hung backend.
+        silence = allowed = unanswered = 0.0
+        while True:
+            timeouts, seconds = self._timeouts(), await self._tick()
+            self._end_forgotten_work(timeouts, seconds)
+            if self._take_progress():
+                silence = allowed = unanswered = 0
+            elif waiting := [work for work in self._work if not work.waits_for_client]:
+                # A prefill, or a reply that is not streamed, may show nothing for a whole batch.
+                streams_only = all(work.is_generating for work in waiting)
+                allowed = max(allowed, timeouts.stall if streams_only else timeouts.batch)
+                silence += seconds
+                if silence > allowed:
+                    return f"stalled: it has made no progress for {allowed:g} s"
+            elif self._health_path and not self._work:
+                unanswered = 0 if self._has_answered else unanswered + seconds
+                self._has_answered = False
+                if unanswered > timeouts.health:
+                    return f"has not answered {self._health_path} for {timeouts.health:g} s"
+
+    async def _tick(self) -> float:
+        """Sleep, and return the time that counts: none of that in which the proxy itself stood."""
+        interval, began = self._interval(), time.monotonic()
+        await asyncio.sleep(interval)
+        return min(time.monotonic() - began, 2 * interval)
+
+    def _interval(self) -> float:
+        timeouts = self._timeouts()
+        return min(_POLL_SECONDS, timeouts.stall / 4, timeouts.batch / 4, timeouts.health / 4)
+
+    def _take_progress(self) -> bool:
+        has_progressed = self._has_progressed or self._slots_moved
+        self._has_progressed = self._slots_moved = False
+        for work in self._work:
+            has_progressed |= work.has_progressed
+            work.has_progressed = False
+        return has_progressed
+
+    def _end_forgotten_work(self, timeouts: Timeouts, seconds: float) -> None:
+        """End a request that stays silent while the backend answers others.
+
+        It may stand in the backend's own queue, so it gets the time of the proxy's queue as well.
+        """
+        allowed = timeouts.queue + timeouts.batch
+        for work in self._work:
+            is_alive = work.has_progressed or work.waits_for_client or self._slots_moved
+            work.silence = 0 if is_alive else work.silence + seconds
+            if work.silence > allowed:
+                work.on_hang(f"has left this request unanswered for {allowed:g} s")
+
+    async def _poll(self) -> NoReturn:
+        """Ask a busy llama-server for its slots, and an idle backend for its health."""
+        previous = None
+        while True:
+            await asyncio.sleep(self._interval())
+            try:
+                async with asyncio.timeout(self._timeouts().health):
+                    if self._work and self._is_llama:
+                        state = await self._read_slots()
+                        self._slots_moved |= state != previous
+                        previous = state
+                    elif self._health_path and not self._work:
+                        await self._client.fetch(self._health_path)
+                        self._has_answered = True
+            except (BackendError, TimeoutError) as error:
+                self._has_answered |= is_own_shortage(error.__cause__)
+
+    async def _read_slots(self) -> object:
+        """Return something that changes with each batch. It is never read while the server idles,
+        since /slots would wake one that sleeps.
+        """
+        try:
+            slots = await self._client.call("/slots")
+        except BackendStatusError:  # --no-slots
+            return Counters.parse((await self._client.fetch("/metrics")).decode(errors="replace"))
+        if isinstance(slots, list):
+            busy = [s for s in slots if isinstance(s, dict) and s.get("is_processing")]
+            # Tasks are numbered in the order in which the requests were sent.
+            busy.sort(key=lambda slot: slot.get("id_task", 0))
+            works = [work for work in self._work if work.takes_slot]
+            for index, work in enumerate(works):
+                work.slot = busy[index] if len(busy) == len(works) else None
+        return slots

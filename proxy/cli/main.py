@@ -18,8 +18,11 @@ COMMANDS = {
     "load": ("load", "load a model"),
     "unload": ("unload", "unload a model, or all of them"),
     "logs": ("logs", "print the proxy's log or a model's"),
+    "try": ("try_", "run a model with other flags for a while"),
+    "client": ("client", "print the set-up for opencode, claude, codex or open-webui"),
     "opencode": ("opencode", "print an opencode.json for these models"),
     "import": ("import_", "convert a llama-swap configuration or a llama.cpp preset file"),
+    "grafana": ("grafana", "write out the Grafana dashboard, alerts and compose files"),
     "doctor": ("doctor", "check the machine and the configuration"),
     "sweep": ("sweep", "find a model's fastest settings"),
 }

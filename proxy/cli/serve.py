@@ -1,4 +1,5 @@
 import argparse
+import os
 
 from proxy.app import serve
 from proxy.cli.options import add_config_option
@@ -9,5 +10,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    serve(args.config)
+    serve(args.config, os.environ)
     return 0

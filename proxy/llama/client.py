@@ -1,74 +1,195 @@
-"""Requests to one backend, and the proxy's own calls on it."""
+"""The HTTP client for one backend, which carries clients' requests and the proxy's own calls."""
 
-import base64
-import time
-from collections.abc import Mapping
+import asyncio
+import errno
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import orjson
-from tenacity import AsyncRetrying, RetryCallState, retry_if_result
+from aiohttp.http import HttpProcessingError
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    retry_if_result,
+    wait_exponential,
+)
 from yarl import URL
 
 from proxy.errors import BackendError, BackendStatusError
-from proxy.llama.connection import Response, exchange
+
+# What sending a request or reading its reply raises when the connection or the reply is broken.
+CONNECTION_ERRORS = (aiohttp.ClientError, HttpProcessingError)
+_LISTENING_TIMEOUT = 0.5
+_JSON = {"Content-Type": "application/json"}
 
 
 class BackendClient:
-    def __init__(self, address: Path | str, api_key: str | None = None) -> None:
+    """Sends each request once, on a connection of its own.
+
+    Connections are not reused: llama-server closes them despite its keep-alive header, and a request
+    that met a closing connection would have to be lost or sent twice.
+    """
+
+    def __init__(
+        self, address: Path | str, api_key: str | None = None, connect_timeout: float | None = None
+    ) -> None:
         """`address` is a Unix socket or a server's root URL."""
-        url = URL("http://localhost" if isinstance(address, Path) else address)
-        self._address = str(address) if isinstance(address, Path) else url
-        self.heard_at = 0.0  # its latest sign of life: a 200, or a token
-        self._prefix = url.raw_path.rstrip("/")
-        self._own_headers = f"Host: {url.host_port_subcomponent}\r\nConnection: close\r\n"
-        if api_key:
-            self._own_headers += f"Authorization: Bearer {api_key.strip()}\r\n"
-        elif url.user:
-            login = base64.b64encode(f"{url.user}:{url.password or ''}".encode()).decode()
-            self._own_headers += f"Authorization: Basic {login}\r\n"
+        self._address = address
+        self._root = (
+            "http://localhost" if isinstance(address, Path) else str(URL(address)).rstrip("/")
+        )
+        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._connect_timeout = connect_timeout
 
     async def send(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
-    ) -> Response:
-        """Returns once the headers are in. `path` is percent-encoded already."""
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        if body is not None:
-            lines += f"Content-Length: {len(body)}\r\n"
-        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._own_headers}{lines}\r\n"
-        response = await exchange(self._address, head.encode(errors="surrogateescape"), body or b"")
-        if response.status == 200:
-            self.heard_at = time.monotonic()
-        return response
+    ) -> aiohttp.ClientResponse:
+        """Return the response once its headers are in. `path` is percent-encoded already.
 
-    async def call(self, path: str, payload: object = None) -> Any:
-        """GETs, or POSTs a payload (JSON bytes or a value). Callers set their own time limits."""
+        A server whose listen backlog is full is only busy, so connecting is tried until it works.
+        """
+        url = URL(self._root + path, encoded=True)
+
+        async def attempt() -> aiohttp.ClientResponse:
+            return await self._session.request(
+                method, url, data=body, headers=headers, allow_redirects=False
+            )
+
+        try:
+            return await attempt()
+        except aiohttp.ClientConnectorError as error:
+            if not _is_backlog_full(error):
+                raise
+        pause = wait_exponential(multiplier=0.002, max=0.1)
+        return await AsyncRetrying(retry=retry_if_exception(_is_backlog_full), wait=pause)(attempt)
+
+    async def open_websocket(
+        self, path: str, headers: Mapping[str, str], protocols: Sequence[str], max_message: int
+    ) -> aiohttp.ClientWebSocketResponse:
+        url = URL(self._root + path, encoded=True)
+        return await self._session.ws_connect(
+            url, headers=headers, protocols=protocols, max_msg_size=max_message
+        )
+
+    async def fetch(self, path: str, payload: object = None) -> bytes:
+        """GET, or POST a payload (JSON bytes or a value). Callers set their own timeouts."""
         body = payload if isinstance(payload, bytes | None) else orjson.dumps(payload)
         method = "GET" if body is None else "POST"
         try:
             async with await self.send(method, path, body, _JSON) as response:
                 if response.status != 200:
                     raise BackendStatusError(f"{method} {path}", response.status)
-                return orjson.loads(await response.read())
-        except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
+                return await response.read()
+        except CONNECTION_ERRORS as error:
             raise BackendError(f"{method} {path} failed: {type(error).__name__}") from error
+
+    async def call(self, path: str, payload: object = None) -> Any:
+        """Like `fetch`, for an answer in JSON."""
+        try:
+            return orjson.loads(await self.fetch(path, payload))
+        except orjson.JSONDecodeError:
+            raise BackendError(f"{path} did not answer with JSON") from None
+
+    async def events(self, path: str) -> AsyncIterator[dict[str, Any]]:
+        """Yield the JSON events of one of the server's own feeds, until it ends or breaks."""
+        try:
+            async with await self.send("GET", path, None, {}) as response:
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        yield orjson.loads(line.removeprefix(b"data: "))
+        except (*CONNECTION_ERRORS, ValueError) as error:
+            raise BackendError(f"GET {path} failed: {type(error).__name__}") from error
 
     async def is_healthy(self, path: str) -> bool:
         try:
             async with await self.send("GET", path, None, {}) as response:
                 return response.status == 200
-        except aiohttp.ClientError:
+        except CONNECTION_ERRORS:
             return False
+
+    async def is_listening(self, path: str) -> bool:
+        """Return whether the server is still there. One that is too busy to answer is."""
+        try:
+            async with asyncio.timeout(_LISTENING_TIMEOUT), await self.send("GET", path, None, {}):
+                return True
+        except TimeoutError:
+            return True
+        except CONNECTION_ERRORS as error:
+            return is_own_shortage(error)
 
     async def wait_until_healthy(self, path: str) -> None:
         retrying = AsyncRetrying(retry=retry_if_result(lambda ok: not ok), wait=_poll_interval)
         await retrying(self.is_healthy, path)
 
+    async def close(self) -> None:
+        if "_session" in vars(self):
+            await self._session.close()
 
-_JSON = {"Content-Type": "application/json"}
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """The session is made at the first request, since most `url` models never get one."""
+        connector: aiohttp.BaseConnector
+        if isinstance(self._address, Path):
+            connector = aiohttp.UnixConnector(str(self._address), force_close=True, limit=0)
+        else:
+            connector = aiohttp.TCPConnector(
+                force_close=True, limit=0, socket_factory=_socket_with_keepalive
+            )
+        return aiohttp.ClientSession(
+            connector=connector,
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=self._connect_timeout),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            middlewares=(_never_resend,),
+        )
+
+
+def is_not_listening(error: BaseException) -> bool:
+    """Return whether a connection failed because nothing listens at the address any more."""
+    refused = (errno.ECONNREFUSED, errno.ENOENT)
+    return isinstance(error, aiohttp.ClientConnectorError) and error.errno in refused
+
+
+def is_own_shortage(error: BaseException | None) -> bool:
+    """Return whether a connection failed for the proxy's lack of descriptors, not the backend's."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def _is_backlog_full(error: BaseException) -> bool:
+    # A Unix socket says so at once. TCP drops the attempt, until the kernel gives up on it.
+    busy = (errno.EAGAIN, errno.ETIMEDOUT)
+    return isinstance(error, aiohttp.ClientConnectorError) and error.errno in busy
+
+
+async def _never_resend(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Turn a dropped connection into an error after which aiohttp sends no PUT or DELETE again."""
+    try:
+        return await handler(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from error
+
+
+def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Return a socket on which a machine that has gone is noticed within two minutes."""
+    family, kind, protocol, *_ = address
+    sock = socket.socket(family, kind, protocol)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+    return sock
 
 
 def _poll_interval(state: RetryCallState) -> float:
-    """Short enough to add little to a fast load, long enough to cost little during a slow one."""
+    """Return a pause that adds little to a fast load, and costs little during a slow one."""
     return min(0.025, max(0.004, (state.seconds_since_start or 0) / 100))

@@ -2,7 +2,6 @@
 
 import re
 from collections import deque
-from itertools import filterfalse
 
 _CAUSE = re.compile(
     r"error|fail|invalid|unable|cannot|couldn't|unknown|not found|no such|not a |out of memory"
@@ -12,8 +11,6 @@ _CAUSE = re.compile(
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|(?:failed|unable) to allocate", re.IGNORECASE
 )
-# llama-server's complaints about one request, which can quote its prompt or its reply.
-_ABOUT_A_REQUEST = re.compile(r"got exception: |send_error: ")
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
 REAL_BUFFER = re.compile(r"model buffer size = +(?!0\.00 )\d")
 _LINES_KEPT = 200
@@ -21,13 +18,15 @@ _LINES_SHOWN = 8
 
 
 class OutputReader:
+    """Keeps the end of a server's output, and the count of layers that it put on the cards."""
+
     def __init__(self) -> None:
         self.layers: tuple[int, int] | None = None  # on GPU, in all; printed from -lv 4 on
         self._offloaded: tuple[int, int] | None = None
         self._tail: deque[str] = deque(maxlen=_LINES_KEPT)
 
     def feed(self, lines: list[str]) -> None:
-        self._tail.extend(filterfalse(_ABOUT_A_REQUEST.search, lines[-_LINES_KEPT:]))
+        self._tail.extend(lines[-_LINES_KEPT:])
         for line in lines:
             if self.layers:
                 return
@@ -38,7 +37,7 @@ class OutputReader:
                 self.layers = self._offloaded
 
     def note_loaded(self) -> None:
-        """What the load survived explains no later failure."""
+        """Forget the load's warnings, which explain no later failure."""
         self._tail.clear()
 
     @property
@@ -46,7 +45,7 @@ class OutputReader:
         return any(map(_OUT_OF_MEMORY.search, self._tail))
 
     def cause(self) -> list[str]:
-        """The lines most likely to say why it failed."""
+        """Return the lines most likely to say why it failed. After a request, they can quote it."""
         lines = [line[:300] for line in self._tail if line.strip()]
         telling = list(dict.fromkeys(filter(_CAUSE.search, lines)))
         if len(telling) > _LINES_SHOWN:

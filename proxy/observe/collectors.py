@@ -1,16 +1,18 @@
 """Metrics that are read from the proxy's present state at each scrape."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from proxy.backends.dispatcher import Dispatcher
-from proxy.scheduler.state import Phase
+from proxy.catalog.models import Catalog
+from proxy.gpu.sampler import Sampler
+from proxy.kv.manager import KvManager
+from proxy.scheduler.view import Phase, View
 
 Rows = Iterable[tuple[Sequence[str], float | None]]
-LiveRates = Callable[[], Mapping[tuple[str, str], float]]
 
 # By the field of CardReading, and of KvStats, that feeds them.
 _SENSORS = {
@@ -27,14 +29,21 @@ _KV_TOTALS = {
     "tokens_saved": ("kv_saved_tokens", "Prompt tokens that a restore spared."),
     "seconds_saved": ("kv_saved_seconds", "Prefill time that a restore spared, estimated."),
     "save_seconds": ("kv_save_seconds", "Time spent saving."),
+    "written_bytes": ("kv_written_bytes", "Bytes of snapshots written."),
     "restore_seconds": ("kv_restore_seconds", "Time spent restoring."),
 }
 
 
+@dataclass
 class StateCollector(Collector):
-    def __init__(self, dispatcher: Dispatcher, live_rates: LiveRates) -> None:
-        self._dispatcher = dispatcher
-        self._live_rates = live_rates
+    """The proxy's state at one moment, as metrics."""
+
+    catalog: Catalog
+    view: View
+    layers: Mapping[tuple[str, str], tuple[int, int]]  # on GPU and in all, by model and group
+    live_rates: Mapping[tuple[str, str], float]
+    sampler: Sampler
+    kv: KvManager
 
     def collect(self) -> Iterator[Metric]:
         yield from self._models()
@@ -42,20 +51,19 @@ class StateCollector(Collector):
         yield from self._snapshots()
 
     def _models(self) -> Iterator[Metric]:
-        state, models = self._dispatcher.scheduler.state, self._dispatcher.catalog.models
-        running = Counter(ticket.model for ticket, _ in state.leases.values())
-        copies = Counter((i.spec.name, i.phase) for i in state.instances.values())
+        models = self.view.models
+        copies = Counter((b.model, b.phase) for b in self.view.backends.values())
         yield _gauge(
             "queued_requests",
             "Requests that wait for cards or a load.",
             "model",
-            (([m], len(state.queues.get(m, ()))) for m in models),
+            (([m], models[m].waiting) for m in models),
         )
         yield _gauge(
             "running_requests",
             "Requests at a backend.",
             "model",
-            (([m], running[m]) for m in models),
+            (([m], models[m].running) for m in models),
         )
         yield _gauge(
             "backends",
@@ -67,21 +75,21 @@ class StateCollector(Collector):
             "live_tokens_per_second",
             "Recent output speed of the replies that are streaming now, estimated from events.",
             "model group",
-            self._live_rates().items(),
+            self.live_rates.items(),
         )
-        layers = {
-            (b.info.model, b.info.group): b.layers
-            for b in self._dispatcher.backends.values()
-            if b.layers
-        }
+        layers = self.layers
         on_gpu = ((labels, counts[0]) for labels, counts in layers.items())
         yield _gauge("gpu_layers", "Layers of a loaded model on a GPU.", "model group", on_gpu)
         in_all = ((labels, counts[1]) for labels, counts in layers.items())
         yield _gauge("model_layers", "Layers of a loaded model in all.", "model group", in_all)
 
     def _cards(self) -> Iterator[Metric]:
-        infos = [backend.info for backend in self._dispatcher.backends.values()]
-        owners = Counter((card, t.model, t.group) for t in infos for card in t.cards)
+        owners = Counter(
+            (card, b.model, b.group) for b in self.view.backends.values() for card in b.cards
+        )
+        owners.update(
+            (c, h.name, "hold") for h in self.view.holds.values() if h.granted for c in h.cards
+        )
         yield _gauge(
             "card_owner",
             "1 for each model that holds the card.",
@@ -93,9 +101,9 @@ class StateCollector(Collector):
             "card_owners",
             "How many models hold the card; 0 while it is free.",
             "card",
-            (([card], counts[card]) for card in self._dispatcher.catalog.cards),
+            (([card], counts[card]) for card in self.catalog.cards),
         )
-        telemetry = self._dispatcher.facilities.telemetry
+        telemetry = self.sampler
         for field, (name, text) in _SENSORS.items():
             readings = telemetry.readings.items()
             yield _gauge(name, text, "card", (([c], getattr(r, field)) for c, r in readings))
@@ -109,7 +117,7 @@ class StateCollector(Collector):
         )
 
     def _snapshots(self) -> Iterator[Metric]:
-        kv, models = self._dispatcher.facilities.kv, self._dispatcher.catalog.models
+        kv, models = self.kv, self.catalog.models
         carried = [name for name, model in models.items() if model.settings.is_llama]
         for field, (name, text) in _KV_TOTALS.items():
             rows = (([m], getattr(kv.stats[m], field) if m in kv.stats else 0) for m in carried)

@@ -14,7 +14,6 @@ _LONGEST_ERROR = 300
 
 class Entry(NamedTuple):
     number: int
-    at: float  # when it ended; all times here are Unix times
     record: RequestRecord
 
 
@@ -32,7 +31,7 @@ class Span:
     stop_reason: Reason | None = None
 
 
-class Journal(Observer):
+class History(Observer):
     """Every change takes the next number, so a reader can ask for what is new."""
 
     def __init__(self) -> None:
@@ -52,13 +51,13 @@ class Journal(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         if record.error:
             record = replace(record, error=record.error.partition("\n")[0][:_LONGEST_ERROR])
-        self._requests.append(Entry(self._next(), time.time(), record))
+        self._requests.append(Entry(self._next(), record))
         if record.usage:
             self.totals[record.model, record.group] += record.usage
 
     def launched(self, info: BackendInfo, reason: Reason) -> None:
-        span = Span(self._next(), info.launch, info.model, info.cards, time.time())
-        self._open[info.launch] = span
+        span = Span(self._next(), info.id, info.model, info.cards, time.time())
+        self._open[info.id] = span
 
     def loaded(self, info: BackendInfo, seconds: float) -> None:
         self._change(info).loaded = time.time()
@@ -68,10 +67,10 @@ class Journal(Observer):
 
     def stopped(self, info: BackendInfo) -> None:
         self._change(info).stopped = time.time()
-        self._closed.append(self._open.pop(info.launch))
+        self._closed.append(self._open.pop(info.id))
 
     def _change(self, info: BackendInfo) -> Span:
-        span = self._open[info.launch]
+        span = self._open[info.id]
         span.number = self._next()
         return span
 

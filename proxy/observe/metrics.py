@@ -1,9 +1,21 @@
 """Counters and histograms, fed by events. They live in the proxy, so they outlast evictions."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from dataclasses import dataclass
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from proxy.catalog.models import Catalog
-from proxy.records import BackendInfo, Observer, Outcome, Reason, RequestRecord
+from proxy.concurrency import in_thread
+from proxy.records import BackendInfo, BackendKind, Observer, Outcome, Reason, RequestRecord
 
 # By the field of Usage that feeds them.
 _TOTALS = {
@@ -30,6 +42,16 @@ _LAUNCH_REASONS = (Reason.REQUEST, Reason.REPLICA, Reason.PRELOAD, Reason.MANUAL
 _EVICTION_REASONS = (*(r for r in Reason if r not in _LAUNCH_REASONS), Reason.MANUAL)
 
 
+@dataclass
+class _Collected(Collector):
+    """Metric families that have been read already."""
+
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
 class Metrics(Observer):
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -54,7 +76,6 @@ class Metrics(Observer):
         self._queue_wait = histogram("queue_wait_seconds", "Waiting for cards and for a load.")
         self._duration = histogram("request_duration_seconds", "From arrival to the reply's end.")
         self._load = histogram("load_seconds", "From launch to ready, cache restore included.")
-        self._series: dict[tuple[str, str], list[tuple[str, Counter]]] = {}
 
     def configure(self, catalog: Catalog) -> None:
         """Starts series at zero: Prometheus does not see an increase in a series' first sample."""
@@ -68,32 +89,37 @@ class Metrics(Observer):
             for histogram in (self._first_token, self._queue_wait, self._duration, self._load):
                 histogram.labels(model.name)
             for deployment in model.deployments:
-                labels = model.name, deployment.group
-                self._series[labels] = [(n, c.labels(*labels)) for n, c in self._totals.items()]
+                for counter in self._totals.values():
+                    counter.labels(model.name, deployment.group)
+
+    async def scrape(self, state: Collector) -> bytes:
+        """Read the state on the event loop, and render off it, since that would stall streams."""
+        parts = (self.registry, _Collected(list(state.collect())), ProcessCollector(registry=None))
+        return await in_thread(lambda: b"".join(map(generate_latest, parts)))
 
     def request_ended(self, record: RequestRecord) -> None:
         model = record.model
         self._requests.labels(model, record.outcome).inc()
-        self._queue_wait.labels(model).observe(record.queue_seconds)
-        self._duration.labels(model).observe(record.total_seconds)
+        self._queue_wait.labels(model).observe(record.seconds.queue)
+        self._duration.labels(model).observe(record.seconds.total)
         if record.first_token_seconds is not None:
             self._first_token.labels(model).observe(record.first_token_seconds)
         if usage := record.usage:
-            for name, series in self._series[model, record.group]:
+            for name, counter in self._totals.items():
                 if amount := getattr(usage, name):
-                    series.inc(amount)
+                    counter.labels(model, record.group).inc(amount)
             for source, gauge in self._latest.items():
                 if (value := getattr(usage, source)) is not None:
                     gauge.labels(model, record.group).set(value)
 
     def launched(self, info: BackendInfo, reason: Reason) -> None:
-        if not info.is_loan:
+        if info.kind is not BackendKind.HOLD:
             self._launches.labels(info.model, reason).inc()
 
     def loaded(self, info: BackendInfo, seconds: float) -> None:
-        if not info.is_loan:
+        if info.kind is not BackendKind.HOLD:
             self._load.labels(info.model).observe(seconds)
 
     def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
-        if not info.is_loan:
+        if info.kind is not BackendKind.HOLD:
             self._evictions.labels(info.model, reason).inc()

@@ -1,40 +1,42 @@
-"""Finds every process of a launch, and as a program of its own, ends them if the proxy dies.
+"""Finds the members of a command and, as a program of its own, kills them if the proxy dies.
 
-The program reads one JSON line for each launch and one for each stop. When its input closes, the
-proxy is gone. It imports only the standard library, to stay small.
+The program reads one line of JSON when a command starts and one when it has ended. When its input
+closes, the proxy is gone. It imports little, since it stays in memory for as long as the proxy.
 """
 
 import contextlib
 import json
 import os
+import shutil
 import signal
+import subprocess
 import sys
+from typing import NamedTuple
+
+from proxy.process import procfs
 
 MARK_VARIABLE = "LLAMA_DEALER_LAUNCH"
+_STOP_COMMAND_TIMEOUT = 60
 
 
-def stat_fields(pid: int | str) -> list[bytes]:
-    """/proc/PID/stat from the state on, since the name before it may hold anything."""
-    return _read(pid, "stat").rpartition(b")")[2].split()
+class Family(NamedTuple):
+    """Identifies a command's members."""
 
+    leader: int  # the id of its first process, which is also that of its session
+    started: int  # a procfs.Stat.started that no member is older than
+    mark: str
 
-def start_tick(pid: int) -> int:
-    return int(stat_fields(pid)[19])
+    def members(self) -> list[int]:
+        """Return the members that are alive. Blocks for a few milliseconds."""
+        return [pid for pid in procfs.pids() if self._includes(pid)]
 
-
-def members(leader: int, started: int, mark: str) -> list[int]:
-    """The live processes in the leader's session, and those that left it but carry its mark."""
-    entry = f"{MARK_VARIABLE}={mark}\0".encode()
-    found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
-        fields = stat_fields(pid)
-        if not fields or int(fields[19]) < started:
-            continue
-        # A process shows as a zombie while its other threads still hold its memory and devices.
-        gone = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-        if not gone and (int(fields[3]) == leader or entry in _read(pid, "environ")):
-            found.append(int(pid))
-    return found
+    def _includes(self, pid: int) -> bool:
+        stat = procfs.stat(pid)
+        if stat is None or stat.has_exited or stat.started < self.started:
+            return False
+        return (
+            stat.session == self.leader or procfs.environment(pid).get(MARK_VARIABLE) == self.mark
+        )
 
 
 def signal_all(pids: list[int], number: int) -> None:
@@ -43,38 +45,33 @@ def signal_all(pids: list[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def _read(pid: int | str, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _guard(folder: str) -> None:
+def _guard(socket_folder: str, working_folder: str) -> None:
     # A signal for the whole service must not end the guardian before the proxy.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    launches = {}
+    running = {}
     for line in sys.stdin:
         with contextlib.suppress(ValueError):  # the proxy may have died in mid-line
-            mark, launch = json.loads(line)
-            launches[mark] = launch
-            if launch is None:
-                del launches[mark]
+            mark, command = json.loads(line)
+            running[mark] = command
+            if command is None:
+                del running[mark]
 
-    import shutil
-    import subprocess
-
-    for mark, launch in launches.items():
+    for command in running.values():
         for _ in range(3):  # a wrapper may start another child meanwhile
-            signal_all(members(launch["leader"], launch["started"], mark), signal.SIGKILL)
-    shutil.rmtree(folder, ignore_errors=True)
-    for launch in launches.values():
-        if launch["stop_argv"]:
+            signal_all(Family(*command["family"]).members(), signal.SIGKILL)
+    shutil.rmtree(socket_folder, ignore_errors=True)
+    for command in running.values():
+        if command["stop_argv"]:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                subprocess.run(launch["stop_argv"], env=launch["env"], timeout=60, check=False)
+                subprocess.run(
+                    command["stop_argv"],
+                    env=command["env"],
+                    cwd=working_folder,
+                    timeout=_STOP_COMMAND_TIMEOUT,
+                    check=False,
+                )
 
 
 if __name__ == "__main__":
-    _guard(sys.argv[1])
+    _guard(*sys.argv[1:])

@@ -5,6 +5,7 @@ running out of file descriptors, raises OSError: it must not pass for a process 
 """
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ class Stat(NamedTuple):
     parent: int
     session: int
     started: int  # in clock ticks since boot; tells a process from a later one with its id
-    cpu_ticks: int
     has_exited: bool
 
 
@@ -41,8 +41,12 @@ def stat(pid: int, proc: Path = PROC) -> Stat | None:
         return None
     # A process shows as a zombie while its other threads still hold its memory and devices.
     has_exited = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    cpu_ticks = int(fields[11]) + int(fields[12])
-    return Stat(int(fields[1]), int(fields[3]), int(fields[19]), cpu_ticks, has_exited)
+    return Stat(int(fields[1]), int(fields[3]), int(fields[19]), has_exited)
+
+
+def ticks_since_boot() -> int:
+    """Return the present time in the unit of `Stat.started`."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
 def argv(pid: int, proc: Path = PROC) -> list[str]:

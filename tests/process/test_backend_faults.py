@@ -133,7 +133,7 @@ def test_a_crash_or_a_dropped_connection_is_a_502_and_nothing_runs_twice(dealer)
     two_models(dealer)
     crashed = dealer.chat("a", id=1, crash_after=0)
     assert (crashed.status, dealer.chat("a", id=2, drop=True).status) == (502, 502)
-    assert "GGML_ASSERT" in message(crashed)
+    assert "a crashed (exit status 134)" in message(crashed)
     for n in range(3, 9):  # the backend closes its connection after each stream
         assert dealer.chat("a", stream=True, id=n).data.endswith(b"[DONE]\n\n")
     assert [event["id"] for event in dealer.events("request")] == list(range(1, 9))
@@ -151,55 +151,6 @@ def test_an_idle_backends_death_is_noticed(dealer):
     eventually(lambda: dealer.metric("dealer_card_owners", card="ROCm0") == 0)
     assert "a crashed (killed by signal SIGKILL" in dealer.log()
     assert dealer.chat("a").status == 200
-
-
-def test_a_backend_that_stops_answering_health_is_replaced(dealer):
-    two_models(dealer, timeouts={"health": 2})
-    first = dealer.chat("a").json()["echo"]["pid"]
-    dealer.post("/upstream/a/x/sick")
-    assert "has not answered /health" in message(dealer.chat("a", prefill=999))
-    assert dealer.chat("a").json()["echo"]["pid"] != first
-
-
-def test_a_backend_too_busy_for_its_health_check_is_left_to_work(dealer):
-    two_models(dealer, timeouts={"health": 1.5})
-    dealer.post("/upstream/a/x/sick")
-    stream = dealer.chat("a", stream=True, tokens=60, pause=0.05)
-    assert b"error" not in stream.data
-    assert {dealer.chat("a", prefill=0.1).status for _ in range(30)} == {200}
-    assert len(dealer.events("start")) == 1
-
-
-def test_another_engine_may_answer_nothing_else_while_it_works(dealer):
-    cmd = dealer.standin("--port ${PORT}")
-    two_models(dealer, cmd=cmd, engine="other", groups=[], timeouts={"health": 1, "batch": 3.5})
-    assert dealer.chat("a", block=2).status == 200
-    assert "has not answered /health for 3.5 s" in message(dealer.chat("a", block=999))
-
-
-def test_a_warning_from_the_load_is_not_given_as_the_cause_of_a_crash(dealer):
-    cmd = script(dealer, f'echo failed to allocate pinned memory\nexec {dealer.standin()} "$@"')
-    two_models(dealer, cmd=cmd)
-    lines = message(dealer.chat("a", crash_after=0)).splitlines()
-    assert lines == ["a crashed (exit status 134)", "  ggml.c:1: GGML_ASSERT(stand-in) failed"]
-
-
-def test_a_stall_in_mid_reply_is_an_error_but_a_long_prefill_is_not(dealer):
-    two_models(dealer, timeouts={"stall": 0.5})
-    with ThreadPoolExecutor() as pool:
-        slowed = dealer.chat("a", stream=True, tokens=1, pause=2)
-        prefill = pool.submit(lambda: dealer.chat("a", stream=True, prefill=2.5).data)
-        assert b"error" not in slowed.data + prefill.result()
-    assert b"a stalled" in dealer.chat("a", stream=True, stall_after=2).data
-    assert dealer.chat("a").status == 200
-    assert len(dealer.events("start")) == 2
-
-
-def test_a_backend_that_finishes_no_batch_is_replaced_even_before_its_first_token(dealer):
-    two_models(dealer, timeouts={"batch": 1})
-    assert dealer.chat("a", prefill=2).status == 200
-    dealer.post("/upstream/a/x/wedge")
-    assert "no batch" in message(dealer.chat("a", prefill=999))
 
 
 @pytest.mark.parametrize("launcher", ["", "setsid"])

@@ -16,7 +16,7 @@ NAME = "org/chat:q4"
 def served(tmp_path_factory):
     with Dealer(tmp_path_factory.mktemp("relay")) as dealer:
         model = {
-            "cmd": dealer.standin(cards="ROCm0"),
+            "cmd": dealer.standin("--x-slots 120", "ROCm0"),
             "aliases": {
                 "plain": {},
                 "high": {

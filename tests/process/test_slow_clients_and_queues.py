@@ -58,7 +58,7 @@ def test_an_error_after_keep_alives_still_raises_in_the_sdks(dealer):
     ):
         with pytest.raises(sdk.APIError, match="request is too long"):
             list(create(**request, stream=True))
-        with pytest.raises(sdk.APIConnectionError):
+        with pytest.raises(sdk.BadRequestError, match="request is too long"):
             create(**request)
     assert dealer.metric("dealer_requests_total", outcome="client_error") == 4
     assert "request is too long" not in dealer.log()

@@ -66,7 +66,7 @@ def test_a_sweep_shows_as_a_holder_and_is_left_alone(dealer):
     ] == ["solo"]
     dealer.post("/models/load", {"model": "all"})
     [wait] = dealer.get("/api/status").json()["waiting"]
-    assert wait["cause"] == "(sweep 1) is at work"
+    assert wait["cause"] == "its cards are held for (sweep 1)"
     claim.close()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.process.guardian import start_tick
+from proxy.process import procfs
 from tests.support.dealer import eventually, is_alive
 from tests.support.sweeping import QUICK, backend, configure, finish, rows, sweep, sweeping
 
@@ -122,7 +122,7 @@ def test_the_claims_route(dealer):
     impatient.close()
 
     with subprocess.Popen(["sleep", "60"]) as sleeper:
-        path, started = f"/api/claims/{granted['id']}/process", start_tick(sleeper.pid)
+        path, started = f"/api/claims/{granted['id']}/process", procfs.stat(sleeper.pid).started
         assert dealer.post(path, {"pid": "1", "started": 1}).status == 400
         assert not dealer.post(path, {"pid": sleeper.pid, "started": started + 1}).json()["watched"]
         sleeper.kill()

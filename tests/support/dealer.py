@@ -53,6 +53,7 @@ class Dealer:
             "XDG_STATE_HOME": str(self.folder / "state"),
             **(env or {}),
         }
+        self.program = [sys.executable, "-m", "proxy"]
         self.process = None
         self.url = None
         self.key = None
@@ -82,7 +83,7 @@ class Dealer:
         self.key = next(iter(config.get("api_keys", [])), None)
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "proxy", "serve", "--config", self.config_path],
+                [*self.program, "serve", "--config", self.config_path],
                 env=self.env,
                 stdout=log,
                 stderr=log,
@@ -110,7 +111,7 @@ class Dealer:
 
     def run(self, *arguments, **options):
         """Runs a llama-dealer command in this proxy's environment."""
-        command = [sys.executable, "-m", "proxy", *map(str, arguments)]
+        command = [*self.program, *map(str, arguments)]
         return subprocess.run(command, env=self.env, capture_output=True, text=True, **options)
 
     def log(self):

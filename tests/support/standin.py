@@ -6,13 +6,16 @@ It takes llama-server's --host, --port, --alias and --device, ignores other flag
     --x-cards A,B       its cards, where --device does not name them
     --x-load SECONDS    how long the load takes
     --x-fail TEXT       print this and exit 1 instead of loading; only while --x-fail-if FILE exists
+    --x-slots N         the slots that it reports; 4 by default
     --x-ignore-term     ignore SIGTERM
     --x-spew BYTES      print this much, some of it not UTF-8, while loading and with each request
 
 A request's "x" object sets: id, tokens, pause (between tokens), prefill (seconds), timings, status
-with error, token_size, crash_after, stall_after, cut_after, mid_event, error_after, drop, and
-block (seconds in which it answers nothing else, like a server with one thread).
-POST /x/sick makes /health hang; POST /x/wedge makes /slots hang.
+with error, token_size, crash_after, stall_after, cut_after, mid_event, error_after, drop, say
+(a line for its output), and block (seconds in which it answers nothing else, like a server with one
+thread). POST /x/sick makes /health hang. As in today's llama-server, /slots answers at any time and
+moves during a prefill, and a stalled stream gets pings. POST /x/freeze stops /slots moving, as a
+frozen card does. A WebSocket on any path echoes its messages.
 """
 
 import argparse
@@ -39,6 +42,7 @@ def parse():
         parser.add_argument(name, type=Path)
     for name in ("--port", "--x-spew"):
         parser.add_argument(name, type=int, default=0)
+    parser.add_argument("--x-slots", type=int, default=4)
     parser.add_argument("--x-load", type=float, default=0)
     for name in ("--x-ignore-term", "--list-devices"):
         parser.add_argument(name, action="store_true")
@@ -55,6 +59,8 @@ class Standin:
         self.loaded_at = time.monotonic() + args.x_load
         self.hung = set()
         self.locks = []
+        self.busy = {}  # the entries of /slots, by task
+        self.is_frozen = False
 
     def note(self, what, **details):
         if self.args.x_dir:
@@ -87,13 +93,20 @@ class Standin:
             )
         if path in self.hung:
             await asyncio.Future()
-        if path in ("/x/sick", "/x/wedge"):
-            self.hung.add("/health" if path == "/x/sick" else "/slots")
+        if path == "/x/sick":
+            self.hung.add("/health")
+        self.is_frozen |= path == "/x/freeze"
+        if (websocket := web.WebSocketResponse(protocols=["echo"])).can_prepare(request):
+            return await self.echo(request, websocket)
         if path == "/props":
-            settings = {"default_generation_settings": {"n_ctx": 4096}, "total_slots": 4}
+            settings = {
+                "default_generation_settings": {"n_ctx": 4096},
+                "total_slots": self.args.x_slots,
+            }
             return web.json_response(settings | {"modalities": {"vision": False, "audio": False}})
-        if path in ("/health", "/slots", "/x/sick", "/x/wedge"):
-            return web.json_response([] if path == "/slots" else {"status": "ok"})
+        if path in ("/health", "/slots", "/x/sick", "/x/freeze"):
+            slots = list(self.busy.values())
+            return web.json_response(slots if path == "/slots" else {"status": "ok"})
         body = await request.read()
         echo = {
             "method": request.method,
@@ -112,17 +125,39 @@ class Standin:
         script = fields.get("x", {})
         self.note("request", id=script.get("id"))
         self.spew()
+        if "say" in script:
+            print(script["say"], flush=True)
+        task = {"id_task": time.monotonic_ns(), "is_processing": True}
+        self.busy[asyncio.current_task()] = task | {"n_prompt_tokens_processed": 0}
         try:
             return await self.answer(request, fields, script, echo)
         except (asyncio.CancelledError, ConnectionError):
             self.note("cancelled", id=script.get("id"))
             raise asyncio.CancelledError from None
+        finally:
+            del self.busy[asyncio.current_task()]
+
+    async def echo(self, request, websocket):
+        await websocket.prepare(request)
+        async for message in websocket:
+            if message.data == "crash":
+                crash()
+            is_text = isinstance(message.data, str)
+            await (websocket.send_str if is_text else websocket.send_bytes)(message.data)
+        self.note("closed", code=websocket.close_code)
+        return websocket
+
+    async def prefill(self, seconds):
+        ends_at = time.monotonic() + seconds
+        while (left := ends_at - time.monotonic()) > 0 or self.is_frozen:
+            await asyncio.sleep(min(abs(left), 0.05))
+            self.busy[asyncio.current_task()]["n_prompt_tokens_processed"] += not self.is_frozen
 
     async def answer(self, request, fields, script, echo):
         count = script.get("tokens", 3)
         timings = {"cache_n": 2, "prompt_n": 10, "prompt_ms": 20.0}
         timings = script.get("timings", timings | {"predicted_n": count, "predicted_ms": 50.0})
-        await asyncio.sleep(script.get("prefill", 0))
+        await self.prefill(script.get("prefill", 0))
         if "block" in script:
             time.sleep(script["block"])
         if script.get("drop"):
@@ -151,8 +186,9 @@ class Standin:
                 await response.write(dialect.token(word)[:20] * script.get("mid_event", False))
                 await asyncio.sleep(0.05)
                 crash()
-            if n == script.get("stall_after"):
-                await asyncio.Future()
+            while n == script.get("stall_after"):
+                await asyncio.sleep(0.1)
+                await response.write(b":\n\n")
             if n == script.get("error_after"):
                 await response.write(event({"error": {"code": 500, "message": "pool is full"}}))
             if n in (script.get("cut_after"), script.get("error_after")):

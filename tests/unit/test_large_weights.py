@@ -1,7 +1,6 @@
 import pytest
 
 from proxy.backends import prefetch
-from proxy.backends.server import default_load_timeout
 from proxy.catalog.models import Deployment
 
 GIB = 1 << 30
@@ -17,18 +16,9 @@ def huge(tmp_path):
     return Deployment("g", ("ROCm0",), argv, {}, is_llama=True)
 
 
-def test_80_gib_from_a_slow_disk_is_no_time_out(huge):
-    assert default_load_timeout(huge) > 80 * GIB / 20e6
-
-
-@pytest.mark.parametrize(
-    ("spare", "waits_for", "least", "most"), [(GIB, 999, 0.9, 1), (GIB, 2, 0.01, 0.1)]
-)
-async def test_reading_ahead_ends_with_the_free_memory_or_the_wait(
-    huge, monkeypatch, spare, waits_for, least, most
-):
+async def test_reading_ahead_ends_with_the_free_memory(huge, monkeypatch):
     offsets = []
-    monkeypatch.setattr(prefetch, "_spare_memory", lambda: spare)
-    monkeypatch.setattr(prefetch, "_read", lambda path, offset: offsets.append(offset) or 32 << 20)
-    await prefetch.prefetch(huge, lambda: len(offsets) < waits_for)
-    assert least * GIB < offsets[-1] < most * GIB
+    monkeypatch.setattr(prefetch, "_spare_memory", lambda: GIB)
+    monkeypatch.setattr(prefetch, "_read_piece", lambda _, at: offsets.append(at) or 32 << 20)
+    await prefetch.prefetch(huge)
+    assert 0.9 * GIB < offsets[-1] < GIB

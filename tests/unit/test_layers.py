@@ -5,14 +5,16 @@ import proxy
 
 # Each row imports only from the rows above it.
 ROWS = [
-    "errors records paths text concurrency",
-    "config process scheduler",
+    "records paths text concurrency",
+    "errors",
+    "config scheduler",
+    "process",
     "llama",
     "gpu",
     "catalog",
     "kv",
-    "backends",
     "observe",
+    "backends",
     "api",
     "app",
     "tools",
@@ -42,6 +44,7 @@ def test_imports_go_one_way():
 
 
 def test_the_scheduler_is_pure():
-    allowed = ("math", "collections", "dataclasses", "enum", "proxy.records", "proxy.scheduler")
+    allowed = ("math", "collections", "dataclasses", "enum", "heapq", "itertools", "typing")
+    allowed += ("proxy.records", "proxy.text", "proxy.scheduler")
     for path in (ROOT / "scheduler").glob("*.py"):
         assert [name for name in imports(path) if not name.startswith(allowed)] == [], path

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from proxy.llama.log import OutputReader
 from proxy.llama.stream import StreamWatcher
-from proxy.llama.usage import usage_of_body
+from proxy.llama.usage import BodyWatcher, Counters
 from proxy.records import Usage
 
 TIMINGS = {
@@ -19,7 +19,7 @@ TIMINGS = {
     "draft_n": 30,
     "draft_n_accepted": 22,
 }
-FIGURES = Usage(30, 7, 33, 30, 0.5, 32, 10, 2.0, 30, 22)
+USAGE = Usage(30, 7, 33, 30, 0.5, 32, 10, 2.0, 30, 22)
 
 
 def data(value):
@@ -37,6 +37,13 @@ def watch(*pieces):
     return watcher
 
 
+def usage_of_body(body):
+    watcher = BodyWatcher()
+    for start in range(0, len(body), 50_000):
+        watcher.feed(body[start : start + 50_000])
+    return watcher.usage()
+
+
 LOOKALIKES = ['"timings":{"predicted_n":9}', "data: [DONE]", "\nevent: error", '"error":{', "größe"]
 STREAM = (
     b"".join(map(chunk, LOOKALIKES)) + chunk(finish="stop", timings=TIMINGS) + b"data: [DONE]\n\n"
@@ -45,37 +52,37 @@ STREAM = (
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sets(st.integers(1, len(STREAM) - 1), max_size=40))
-def test_the_figures_are_exact_however_the_bytes_are_cut(cuts):
+def test_the_usage_are_exact_however_the_bytes_are_cut(cuts):
     edges = [0, *sorted(cuts), len(STREAM)]
     watcher = watch(*(STREAM[a:b] for a, b in pairwise(edges)))
     assert (watcher.finished, watcher.between_events, watcher.error) == (True, True, None)
-    assert watcher.usage() == FIGURES
+    assert watcher.usage() == USAGE
 
 
 def test_byte_by_byte_and_with_crlf():
     stream = STREAM.replace(b"\n\n", b"\r\n\r\n")
-    assert watch(*(bytes([byte]) for byte in stream)).usage() == FIGURES
+    assert watch(*(bytes([byte]) for byte in stream)).usage() == USAGE
 
 
-def test_a_models_own_words_are_not_taken_for_figures_or_an_ending():
+def test_a_models_own_words_are_not_taken_for_usage_or_an_ending():
     watcher = watch(*map(chunk, LOOKALIKES))
     assert (watcher.finished, watcher.error, watcher.usage()) == (False, None, None)
     assert watcher.tokens >= len(LOOKALIKES)
 
 
-def test_derived_figures():
-    assert FIGURES.output_rate == 16
-    assert FIGURES.prefill_rate == 60
-    assert FIGURES.accepted_length == 3.2
+def test_derived_usage():
+    assert USAGE.output_rate == 16
+    assert USAGE.prefill_rate == 60
+    assert USAGE.accepted_length == 3.2
     assert usage_of_body(b'{"timings":{"predicted_n":1,"predicted_ms":0.001}}').output_rate is None
 
 
 def test_running_totals_count_once_and_choices_add_up():
     running = [chunk("a", timings=TIMINGS | {"predicted_n": n}) for n in (1, 2)]
     end = chunk(finish="stop", timings=TIMINGS)
-    assert watch(*running, end).usage() == FIGURES
+    assert watch(*running, end).usage() == USAGE
     assert watch(*running).usage().generated_tokens == 2
-    assert watch(*running, end, end).usage() == FIGURES + FIGURES
+    assert watch(*running, end, end).usage() == USAGE + USAGE
 
 
 def test_the_end_of_one_choice_is_not_the_end_of_the_reply():
@@ -116,3 +123,44 @@ def test_layers_are_those_of_the_real_load_of_the_main_model():
     for layers, size in (("31/31", "0.00"), ("12/31", "54.10"), ("7/7", "20.00")):
         reader.feed([f"offloaded {layers} layers to GPU", f"ROCm0 model buffer size =  {size} MiB"])
     assert reader.layers == (12, 31)
+
+
+def test_a_responses_stream_with_timings_on_every_event_counts_once():
+    running = [
+        data({"type": "response.output_text.delta", "delta": "a", "timings": TIMINGS})
+        for _ in range(5)
+    ]
+    end = data({"type": "response.completed", "response": {}, "timings": TIMINGS})
+    assert watch(*running, end).usage() == USAGE
+
+
+def test_a_failed_response_is_an_error():
+    failed = {"type": "response.failed", "response": {"error": {"message": "no room"}}}
+    assert watch(data(failed)).error == "no room"
+
+
+@pytest.mark.parametrize(
+    "ping", [b":\n\n", b": ping\n\n", b'event: ping\ndata: {"type": "ping"}\n\n']
+)
+def test_pings_are_not_data(ping):
+    watcher = StreamWatcher()
+    assert [watcher.feed(piece) for piece in (chunk("a"), ping, chunk("b"))] == [True, False, True]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_usage_of_a_huge_reply_is_read_from_either_end(order):
+    fields = [("usage", {"prompt_tokens": 12}), ("data", [0.125] * 500_000)]
+    assert usage_of_body(json.dumps(dict(fields[::order])).encode()) == Usage(12)
+
+
+def test_counters_are_given_to_a_reply_only_if_they_rose_by_its_tokens_alone():
+    def reading(prompt, predicted):
+        rows = {"prompt_tokens": prompt, "prompt_seconds": prompt / 60}
+        rows |= {"tokens_predicted": predicted, "tokens_predicted_seconds": predicted / 16.5}
+        return Counters.parse("".join(f"llamacpp:{k}_total {v:g}\n" for k, v in rows.items()))
+
+    before, alone, shared = reading(600, 330), Usage(30, 7, 33), Usage(30, 7, 33)
+    reading(630, 363).add_times(alone, before, before)
+    reading(640, 400).add_times(shared, before, before)
+    assert (alone.prefill_rate, alone.output_rate) == pytest.approx((60, 16))
+    assert shared == Usage(30, 7, 33)

@@ -4,16 +4,16 @@ import json
 
 import pytest
 
-from proxy.api.calls import Call
-from proxy.api.endings import after_backend_error, error_from_body, failure_events
+from proxy.api.compat import BackendReplyError, after_backend_error, failure_events
+from proxy.api.routing import Call
 from proxy.errors import ApiError
 
 CRASH = ApiError(502, "server_error", "a crashed\n  a line of its log")
 OVERFLOW = b'{"error":{"code":400,"type":"exceed_context_size_error","message":"too long"}}'
 
 
-def call(route="/v1/chat/completions", is_llama_ui=False):
-    return Call(None, route, route, b"", streams=True, is_llama_ui=is_llama_ui)
+def call(route="/v1/chat/completions", chat_page_name=None):
+    return Call(None, "", 0, route, route, b"", route, streams=True, chat_page_name=chat_page_name)
 
 
 def data(events):
@@ -23,15 +23,15 @@ def data(events):
 
 def test_only_the_chat_page_gets_the_error_as_content():
     assert data(failure_events(call(), CRASH, "")) == [{"error": CRASH.detail()}, "[DONE]"]
-    shown, *rest = data(failure_events(call(is_llama_ui=True), CRASH, ""))
+    shown, *rest = data(failure_events(call(chat_page_name="a"), CRASH, ""))
     assert shown["choices"][0]["delta"]["content"] == "\n\n[Error: a crashed; its log is at /ui]"
     assert rest == [{"error": CRASH.detail()}, "[DONE]"]
     assert after_backend_error(call(), "full") == b""
-    assert data(after_backend_error(call(is_llama_ui=True), "full"))[-1] == "[DONE]"
+    assert data(after_backend_error(call(chat_page_name="a"), "full"))[-1] == "[DONE]"
 
 
 def test_only_opencode_gets_an_overflow_wrapped():
-    error = error_from_body(400, OVERFLOW)
+    error = BackendReplyError(400, OVERFLOW)
     assert data(failure_events(call(), error, "curl"))[0]["error"]["message"] == "too long"
     message = data(failure_events(call(), error, "opencode/1.19.5"))[0]["error"]["message"]
     assert json.loads(message)["error"]["code"] == "context_length_exceeded"
@@ -46,6 +46,6 @@ def test_routes_that_know_no_done_get_none(route):
 
 @pytest.mark.parametrize("body", [b"<h1>Bad\n\ngateway\xff</h1>", b'{"error":"no"}', b"[]", b""])
 def test_an_error_body_of_another_shape_is_quoted(body):
-    message = str(error_from_body(502, body))
+    message = str(BackendReplyError(502, body))
     assert message.startswith("the backend answered 502: ")
     assert "\n" not in message

@@ -1,0 +1,113 @@
+"""What particular clients need, above all to learn of a failure once a 200 has gone out.
+
+Every special case for a client belongs here, with the client's name.
+"""
+
+import contextlib
+import re
+import socket
+import struct
+
+import orjson
+from aiohttp import HttpVersion10, web
+
+from proxy.api.responses import data_event
+from proxy.api.routing import MESSAGES, RESPONSES, Call
+from proxy.errors import ApiError
+from proxy.records import Outcome
+
+_DONE = b"data: [DONE]\n\n"
+_OVERFLOW = "exceed_context_size_error"
+_SET_BY_REVERSE_PROXIES = ("X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via")
+
+
+class BackendReplyError(ApiError):
+    """A backend's own error, whose status came too late to pass on. It may quote the prompt."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        kind, text = "server_error", re.sub(r"\s+", " ", body[:500].decode(errors="replace"))
+        message = f"the backend answered {status}: {text}"
+        with contextlib.suppress(orjson.JSONDecodeError):
+            match orjson.loads(body):
+                case {"error": {"type": str(own_kind), "message": str(own_message)}}:
+                    kind, message = own_kind, own_message
+        status = status if status >= 400 else 502
+        super().__init__(status, kind, message, outcome=outcome_of_status(status))
+
+
+def outcome_of_status(status: int) -> Outcome:
+    if status < 400:
+        return Outcome.OK
+    return Outcome.CLIENT_ERROR if status < 500 else Outcome.BACKEND_ERROR
+
+
+def came_through_reverse_proxy(request: web.Request) -> bool:
+    # Unless it is told otherwise, nginx adds no header but speaks HTTP/1.0.
+    return request.version == HttpVersion10 or any(
+        name in request.headers for name in _SET_BY_REVERSE_PROXIES
+    )
+
+
+def takes_interim_responses(request: web.Request) -> bool:
+    """Return whether `102 Processing` keeps this client waiting with the status still open.
+
+    That holds for OpenAI's and Anthropic's Python and JavaScript SDKs, which name their language in
+    a header. Python's http.client, and so `requests`, would take a 102 for the answer.
+    """
+    is_sdk = request.headers.get("X-Stainless-Lang") in ("python", "js")
+    return is_sdk and not came_through_reverse_proxy(request)
+
+
+def set_reset_on_close(request: web.Request, resets: bool) -> None:
+    """Make a close of the connection a TCP reset, or an orderly one again.
+
+    In HTTP/1.0, which nginx speaks by default, an orderly close says that the reply is complete.
+    """
+    if request.transport and not request.transport.is_closing():
+        sock = request.transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+
+def opening_event(call: Call) -> bytes:
+    """Return the event with which a stream to llama.cpp's chat page begins.
+
+    The page goes on with the first model that a reply names. Without this event, that would be the
+    server's own name for it, which may be an unknown model here, or another one.
+    """
+    if call.chat_page_name is None:
+        return b""
+    chunk = {"object": "chat.completion.chunk", "model": call.chat_page_name, "choices": []}
+    return data_event(chunk)
+
+
+def failure_events(call: Call, error: ApiError, user_agent: str) -> bytes:
+    """Return the events that end a stream as a failure, in the client's dialect."""
+    detail = error.detail()
+    if call.generates in (MESSAGES, RESPONSES):
+        # The anthropic SDK ignores an error that is not also named in the event line.
+        event = {"type": "error", "message": str(error), "error": detail}
+        return b"event: error\n" + data_event(event)
+    if error.kind == _OVERFLOW and user_agent.startswith("opencode"):
+        # Only in this form does OpenCode compact the conversation and go on.
+        wrapped = {"type": "error", "error": {**detail, "code": "context_length_exceeded"}}
+        detail["message"] = orjson.dumps(wrapped).decode()
+    ending = b"" if call.generates in ("/completion", "/infill") else _DONE
+    return _error_as_content(call, str(error)) + data_event({"error": detail}) + ending
+
+
+def after_backend_error(call: Call, message: str) -> bytes:
+    """Return what has to follow an error event of the backend's own."""
+    shown = _error_as_content(call, message)
+    return shown + _DONE if shown else b""
+
+
+def _error_as_content(call: Call, message: str) -> bytes:
+    """Return the error as part of the answer, since llama.cpp's chat page shows no error events."""
+    if call.chat_page_name is None:
+        return b""
+    # This becomes part of the conversation, so the log lines that follow the cause are left out.
+    cause, _, log_lines = message.partition("\n")
+    hint = "; its log is at /ui" if log_lines else ""
+    delta = {"content": f"\n\n[Error: {cause}{hint}]"}
+    choice = {"index": 0, "delta": delta, "finish_reason": None}
+    return data_event({"object": "chat.completion.chunk", "choices": [choice]})

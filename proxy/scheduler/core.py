@@ -10,7 +10,7 @@ from proxy.scheduler.assignment import Assignment
 from proxy.scheduler.commands import Command, Refusal
 from proxy.scheduler.placement import Planner
 from proxy.scheduler.queue import Ticket
-from proxy.scheduler.specs import ModelSpec, Placement, overlap
+from proxy.scheduler.specs import ModelSpec, Placement, auto_group, overlap
 from proxy.scheduler.state import Backend, Failure, History, Hold, State, failure_key
 from proxy.scheduler.view import BackendView, Forecast, ModelView, Phase, TicketView, View
 
@@ -227,31 +227,29 @@ class Scheduler:
         state.start_ttl(backend)
         state.update_wait_phase(spec.name)
         # Those who waited for the load are served before anyone can drain the backend.
-        slots.deal(
-            state, spec.name, [backend] if backend.retiring else state.usable_backends(spec.name)
-        )
+        servers = [backend] if backend.retiring else state.usable_backends(spec.name)
+        slots.deal(state, spec.name, servers)
 
     def _failed(self, backend: Backend, event: events.Failed) -> None:
         if backend.phase is Phase.STOPPING:
             return
         state, name = self._state, backend.spec.name
-        had_loaded, was_reconfigured = (
-            backend.phase is Phase.READY,
-            backend.retiring is Reason.RELOAD,
-        )
+        had_loaded = backend.phase is Phase.READY
         state.evict(backend, Reason.CRASH if had_loaded else Reason.LOAD_FAILED, event.message)
-        if was_reconfigured or name not in state.models:
-            return
+        if backend.retiring is Reason.RELOAD or name not in state.models:
+            return  # the failure says nothing of the model as it is configured now
         if event.out_of_memory and self._allow_more_memory(backend) and not had_loaded:
             return
         history = state.histories[name]
         key = failure_key(backend.spec, backend.placement.group)
         count = history.failures[key].count + 1 if key in history.failures else 1
-        history.last_failure = Failure(event.message, state.now, count, had_loaded)
+        failure = Failure(event.message, state.now, count, had_loaded)
         if not backend.has_replied:
-            history.failures[key] = history.last_failure
-        if not had_loaded and all(other.is_leaving for other in state.backends_of(name)):
-            state.refuse_all(name, Refusal.LOAD_FAILED, event.message)
+            history.failures[key] = failure
+        if all(other.is_leaving for other in state.backends_of(name)):
+            history.last_failure = failure
+            if not had_loaded:
+                state.refuse_all(name, Refusal.LOAD_FAILED, event.message)
 
     def _allow_more_memory(self, backend: Backend) -> bool:
         """Give a measured model that ran out of memory more next time, and return whether it can.
@@ -330,8 +328,6 @@ class Scheduler:
         state.schedule_preload()
         for number, backend in enumerate(state.backends_of(name)):
             placement = _same_placement(spec, backend.placement)
-            if spec.revision != backend.spec.revision:  # OLD CORE
-                placement = None
             if placement and number < spec.replicas and spec.vram == backend.spec.vram:
                 self._update_backend(backend, spec, placement)
             else:
@@ -345,14 +341,10 @@ class Scheduler:
             # The measurement that made it run out of memory has been corrected by a real load.
             state.histories[spec.name].needs_whole_cards = False
         booked = state.booking(spec, placement)
-        if (
-            booked is None
-            and backend.booked is not None
-            and len(state.backends_on(placement.cards)) > 1
-        ):
-            self._retire_for_reload(backend)  # it may no longer share its cards
-            return
-        backend.spec, backend.placement, backend.booked = spec, placement, booked
+        # A backend that is sharing its cards goes on doing so, even if a new one would not.
+        if booked is not None or len(state.backends_on(placement.cards)) == 1:
+            backend.booked = booked
+        backend.spec, backend.placement = spec, placement
         state.start_ttl(backend)
 
     def _retire_for_reload(self, backend: Backend) -> None:
@@ -369,22 +361,21 @@ class Scheduler:
 
 def _same_placement(spec: ModelSpec, old: Placement) -> Placement | None:
     """Return the spec's placement that starts the same process as `old`, with its present needs."""
-    automatic = [
-        spread.on(old.cards)
-        for spread in spec.spreads
-        if len(spread.needs) == len(old.cards) and set(old.cards) <= set(spread.cards)
-    ]
-    for new in (*spec.placements, *automatic):
+    for new in spec.placements:
         if (new.group, new.cards, new.revision) == (old.group, old.cards, old.revision):
             return new
-    return None
+    spreads = [s for s in spec.spreads if s.revision == old.revision and {*old.cards} <= {*s.cards}]
+    if not spreads or old.group != auto_group(old.cards):
+        return None
+    # A new measurement may call for another number of cards. That is no reason for a restart.
+    return next((s.on(old.cards) for s in spreads if len(s.needs) == len(old.cards)), old)
 
 
 def _as_configured(spec: ModelSpec) -> tuple[object, ...]:
     """Return the parts of a spec that the user has written, without those that are measured."""
     written = [(p.group, p.cards, p.revision) for p in spec.placements]
     automatic = {spread.revision for spread in spec.spreads}
-    return written, automatic, spec.vram, spec.ttl, spec.pinned, spec.replicas, spec.revision
+    return written, automatic, spec.vram, spec.ttl, spec.pinned, spec.replicas
 
 
 def _blend(old: float | None, new: float) -> float:

@@ -48,7 +48,6 @@ class ModelSpec:
     too_large: str = ""  # what to tell a client if the model fits on no cards
     always_loaded: bool = False  # it is launched whenever its cards fall free, and has no ttl
     opportunistic: bool = False  # it takes only free cards, and gives them up even in mid-request
-    revision: Hashable = None  # OLD CORE
 
     def bytes_on(self, placement: Placement) -> dict[str, int] | None:
         """Return the bytes that the model takes of each card, or None if it takes them whole."""

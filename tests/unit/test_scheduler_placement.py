@@ -110,6 +110,7 @@ def test_a_new_measurement_restarts_nothing_and_counts_at_once():
     rig.load("a")
     assert rig.configure(a=auto((30,)), b=auto((10,))) == []
     assert rig.load("b") == "1"
+    assert rig.configure(a=auto((20, 20)), b=auto((10,), shares=False)) == []
 
 
 def always(groups, **settings):

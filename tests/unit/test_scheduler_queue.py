@@ -69,17 +69,19 @@ def test_a_batch_may_outlast_the_queue_timeout_for_as_long_as_it_moves():
 
 
 def test_a_batch_keeps_its_cards_for_a_time_slice_and_then_goes_to_the_back():
-    rig = Rig(slots=1, batch="0", chat="0")
+    rig = Rig(slots=1, batch="0", chat="0", third="0")
     rig.load("batch")
     for n in range(5):
         rig.request(f"{n}", "batch")
     rig.request("person", "chat")
+    rig.request("later", "third")
     assert rig.release("0") == ["grant 1"]
     rig.wait(41)
     assert rig.release("1") == ["evict batch: conflict"]
     assert rig.stopped("batch") == ["launch chat on 0"]
     assert rig.ready("chat") == ["grant person"]
     assert rig.release("person") == ["evict chat: conflict"]
+    assert rig.stopped("chat") == ["launch third on 0"]
 
 
 def test_a_conversation_waits_for_its_own_replica_and_holds_up_no_other():

@@ -45,6 +45,15 @@ def test_a_crash_shows_until_the_next_load_whether_or_not_the_model_was_busy():
         assert (rig.model("chat").state, rig.model("chat").failure) == ("unloaded", None)
 
 
+def test_a_replica_that_fails_does_not_make_a_working_model_failed():
+    rig = Rig(chat=("0 1", {"replicas": 2}))
+    rig.load("chat")
+    rig.request("a", "chat")
+    assert rig.request("b", "chat") == ["launch chat on 1"]
+    assert rig.fail("chat@1") == ["evict chat: load_failed", "grant b on 0"]
+    assert rig.model("chat").failure is None
+
+
 def test_a_forecast_names_victims_pins_and_sweeps():
     rig = Rig(a="0", pin=("1", {"pinned": True}), rival="0", wide="01", swept="2")
     rig.load("a")

@@ -24,7 +24,7 @@ class BodyReader:
         self._held = 0
 
     async def read(self, request: web.Request) -> bytes:
-        """Return the body. It counts against `limits.queued_bytes` until it is given to `release`."""
+        """Return the body. It counts against `limits.queued_bytes` until `release`."""
         timeout, content = self._catalog().config.timeouts.client, request.content
         self._admit(request.content_length or 0, request.content_length or 0)
         chunks, size = [], 0

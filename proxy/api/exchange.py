@@ -328,7 +328,7 @@ class Exchange:
         await self.reply.fail(error)
 
     async def _settle(self, outcome: Outcome, failure: ApiError | None) -> RequestRecord:
-        """Work out the request's usage, and return its record. The backend must still be leased."""
+        """Work out the request's usage and return its record, while the backend is leased."""
         now, backend, call = time.monotonic(), self.backend, self.call
         if self.reply.watcher and self._status == 200:
             self._usage = self.reply.watcher.usage()

@@ -25,7 +25,7 @@ _SIGNATURE = f"1.1 llama-dealer-{uuid.uuid4().hex[:8]}"
 
 
 def for_backend(request: web.Request, has_url: bool) -> CIMultiDict[str]:
-    """Return the request's headers to send on. One to a url is signed, so that a loop is noticed."""
+    """Return the headers to send on. A request to a url is signed, so that a loop is noticed."""
     headers = CIMultiDict(
         [
             (name, value if value.isascii() else value.encode(errors="replace").decode())

@@ -100,7 +100,7 @@ class InferenceRoutes:
         )
 
     async def _control(self, request: web.Request) -> web.Response:
-        """Steer a reply in progress. It skips the queue, where it would wait for that very reply."""
+        """Steer a reply in progress. In the queue, this could wait for that very reply."""
         fields = await self._bodies.read_object(request)
         name = fields.get("model")
         answer: object = {"success": False, "message": "no such reply is in progress"}
@@ -183,7 +183,7 @@ class InferenceRoutes:
 
 
 def _split_name(catalog: Catalog, rest: str) -> tuple[str, list[str]]:
-    """Return the model's name and the path's segments. A name may hold slashes: the longest wins."""
+    """Return the model and the path's segments. A name may hold slashes, so the longest wins."""
     known = (n for n in catalog.names if rest == n or rest.startswith(f"{n}/"))
     name = max(known, key=len, default=rest.partition("/")[0])
     return name, rest[len(name) :].split("/")[1:]

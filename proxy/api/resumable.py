@@ -82,7 +82,7 @@ class ResumableStreams:
         ]
 
     def open(self, request: web.Request, stop: Callable[[], None]) -> StreamBuffer | None:
-        """Return a buffer if the request asks for one. It replaces its conversation's last stream."""
+        """Return a buffer if the request asks for one. It replaces its conversation's last."""
         if not (conversation := request.headers.get(CONVERSATION_ID)):
             return None
         key = _owner(request), conversation

@@ -125,7 +125,7 @@ class StatusRoutes:
         }
 
     def _totals(self, model: Model) -> dict[str, Any]:
-        """Return totals since the start. Energy counts only where each card of a group has a meter."""
+        """Return totals since the start. Energy counts where all cards of a group have a meter."""
         sampler, totals = self._sampler, self._history.totals
         usage, metered_tokens, joules = Usage(), 0, 0.0
         for deployment in model.deployments:

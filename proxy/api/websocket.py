@@ -24,7 +24,7 @@ def is_websocket(request: web.Request) -> bool:
 
 
 class WebSocketExchange(Exchange):
-    """Passes messages both ways. Silence is normal here, so it is no work for the health monitor."""
+    """Passes messages both ways. Silence is normal here, so the health monitor gets no work."""
 
     _client: web.WebSocketResponse | None = None
     _last_message_at = 0.0

@@ -219,7 +219,7 @@ class Dispatcher:
         return self.model_view(view.model).wait is not None
 
     async def close(self) -> None:
-        """Refuse all that waits, and return once every backend has ended its replies and stopped."""
+        """Refuse all that waits, and return once the backends have ended their work and stopped."""
         self.is_closing = True
         self._submit(events.Closing())
         await self._tasks.wait()
@@ -342,7 +342,7 @@ class Dispatcher:
             self._stamps_at_failure[model.name] = stamps
 
     async def _stamps(self, model: Model) -> Hashable:
-        """Return something that changes with the model's files, or None if they are slow to read."""
+        """Return something that changes with the model's files, or None if they are slow."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STAMP_TIMEOUT):
                 return await self._stamping.run(

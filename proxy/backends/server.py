@@ -130,7 +130,7 @@ class Server:
         return describe_exit(status)
 
     def explain(self, what: str, quotes_output: bool) -> str:
-        """Return a failure's message. Output may be quoted only if no client's text can be in it."""
+        """Return a failure's message. Quote output only if no client's text can be in it."""
         name = self._model.name
         lines = [f"{name} {what}"]
         if quotes_output:
@@ -219,7 +219,7 @@ class Server:
         await first_of(exit_error(), healthy, timeout_error(), self._follow_load())
 
     async def _follow_load(self) -> NoReturn:
-        """Keep `load_status` up to date. Builds without the feed answer 404, or 503 as they load."""
+        """Keep `load_status` up to date. A build without the feed answers 404 or 503."""
         if not self._deployment.is_llama:
             await asyncio.Future()
         while True:

@@ -100,9 +100,9 @@ class Counters:
     def add_times(self, usage: Usage, at_start: "Counters", previous: "Counters") -> None:
         """Give a reply without `timings` the times that these counters hold for it alone.
 
-        Prompt counters rise with each batch, so they count from the request's start. The others rise
-        when a reply ends, so they count from the previous reading. Either time is taken only if the
-        tokens that were counted with it are exactly this reply's.
+        Prompt counters rise with each batch, so they count from the request's start. The others
+        rise when a reply ends, so they count from the previous reading. Either time is taken only
+        if the tokens that were counted with it are exactly this reply's.
         """
         if self._rose_by(usage.prompt_tokens, "prompt_tokens", at_start):
             _add_prefill_time(usage, self.rise("prompt_seconds", at_start))

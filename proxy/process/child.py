@@ -119,7 +119,7 @@ class Process:
 
     @property
     def stop_argv(self) -> list[str]:
-        """The stop command with ${PID} filled in; empty if there is none, or nothing has started."""
+        """The stop command with ${PID} filled in; empty if there is none or nothing started."""
         words = self._stop_argv if self._popen else ()
         return [word.replace(PID, str(self.pid)) for word in words]
 

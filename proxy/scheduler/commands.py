@@ -80,10 +80,6 @@ class Launch:
     group: str
     reason: Reason
 
-    @property
-    def launch(self) -> int:  # OLD CORE
-        return self.backend
-
 
 @dataclass(slots=True)
 class Evict:

@@ -22,7 +22,6 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._state = State()
-        self.state = self._state  # OLD CORE
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
         state = self._at(now)

@@ -276,14 +276,3 @@ def _eviction_cost(state: State, backend: Backend) -> float:
 
 def _card_count(spread: Spread) -> int:
     return len(spread.needs)
-
-
-def options(state: State, spec: ModelSpec, now: float) -> list[Option]:  # OLD CORE
-    return Planner(state).options(spec)
-
-
-def cheapest_option(state: State, spec: ModelSpec, now: float) -> Option | None:  # OLD CORE
-    return Planner(state).cheapest(spec)
-
-
-from proxy.scheduler.specs import can_coexist as can_coexist  # noqa: E402  # OLD CORE

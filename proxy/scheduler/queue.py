@@ -67,9 +67,6 @@ class Queue:
     def __len__(self) -> int:
         return sum(len(lane.tickets) for lane in self._lanes.values())
 
-    def values(self) -> list[Ticket]:  # OLD CORE
-        return self.tickets()
-
     def tickets(self) -> list[Ticket]:
         """Return all tickets, oldest first."""
         every = (ticket for lane in self._lanes.values() for ticket in lane.tickets.values())

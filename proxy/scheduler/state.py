@@ -17,12 +17,8 @@ from proxy.scheduler.commands import (
     Waited,
 )
 from proxy.scheduler.queue import Queue, Ticket
-from proxy.scheduler.specs import ModelSpec as ModelSpec
-from proxy.scheduler.specs import Placement as Placement
-from proxy.scheduler.specs import Policy as Policy
-from proxy.scheduler.specs import overlap
-from proxy.scheduler.view import Phase as Phase
-from proxy.scheduler.view import WaitPhase
+from proxy.scheduler.specs import ModelSpec, Placement, Policy, overlap
+from proxy.scheduler.view import Phase, WaitPhase
 
 REMEMBERED_EVENTS = 16  # pauses and successors of a model: few, so that a new habit soon shows
 UNMEASURED_LOAD_SECONDS = 30  # assumed until any load has been timed
@@ -56,10 +52,6 @@ class Backend:
     conversations: dict[Hashable, None] = field(default_factory=dict)  # oldest first
 
     @property
-    def launch(self) -> int:  # OLD CORE
-        return self.id
-
-    @property
     def is_leaving(self) -> bool:
         return self.phase is Phase.STOPPING or self.retiring is not None
 
@@ -67,9 +59,6 @@ class Backend:
     def is_usable(self) -> bool:
         """Whether it takes new requests, or will once it has loaded."""
         return not self.is_leaving and self.draining_for is None
-
-
-Instance = Backend  # OLD CORE
 
 
 @dataclass(eq=False)
@@ -170,16 +159,6 @@ class State:
         self._launches = 0
         self._timed_loads: dict[str, float] = {}  # of models with cards
         self._timed_loads_sum = 0.0
-
-    @property
-    def instances(self) -> dict[int, Backend]:  # OLD CORE
-        return self.backends
-
-    def copies(self, model: str) -> Sequence[Backend]:  # OLD CORE
-        return self.backends_of(model)
-
-    def history(self, model: str) -> History:  # OLD CORE
-        return self.histories[model]
 
     def backends_of(self, model: str) -> Sequence[Backend]:
         return self._backends_by_model.get(model, ())

@@ -117,9 +117,14 @@ class Sizer:
         if not self._deployment.is_auto:  # nothing but a measurement tells an RPC card's size
             self._rooms = {c: s for c, s in zip(cards, full.sizes, strict=True) if s} | self._rooms
         least = settings.least_context(self._line)
-        if least and least < full.context and not self._has_room(full, cards):
+        if least and least < full.context and not self.has_room(full, cards):
             return full, await self._footprint(Variant(split, least))
         return full, full
+
+    def has_room(self, footprint: Footprint, cards: Sequence[str]) -> bool:
+        """Return whether it fits. A card of unknown size is taken to be large enough."""
+        bookings = zip(cards, self._bookings(footprint, cards), strict=True)
+        return all(need <= self._rooms.get(card, need) for card, need in bookings)
 
     async def largest_context(self, cards: Sequence[str], too_large: Footprint) -> int | None:
         """Return a context at which the model has been measured to fit, close to the largest."""
@@ -127,7 +132,7 @@ class Sizer:
         for context in (settings.LEAST_FITTED_CONTEXT, settings.CONTEXT_STEP):
             if context < too_large.context:
                 small = await self._footprint(Variant(split, context))
-                if self._has_room(small, cards):
+                if self.has_room(small, cards):
                     break
         else:
             return None
@@ -137,7 +142,7 @@ class Sizer:
             if context <= small.context:
                 break
             too_large = await self._footprint(Variant(split, context))
-            if self._has_room(too_large, cards):
+            if self.has_room(too_large, cards):
                 return context
         return small.context
 
@@ -147,9 +152,9 @@ class Sizer:
             if cards is not candidates[-1] and unsplittable > sum(map(self._room, cards)):
                 continue
             full, least = await self.footprints(cards)
-            if self._has_room(full, cards):
+            if self.has_room(full, cards):
                 return self._fit_in_full(cards, full)
-            if self._has_room(least, cards):
+            if self.has_room(least, cards):
                 return await self._fit_by_filling(cards, full, least)
             unsplittable = sum(need.total - need.compute for need in least.needs)
         return await self._fit_without_room(cards, least)
@@ -247,11 +252,6 @@ class Sizer:
             for need, seen in zip(footprint.needs, footprint.at_least, strict=True)
         )
 
-    def _has_room(self, footprint: Footprint, cards: Sequence[str]) -> bool:
-        """Return whether it fits. A card of unknown size is taken to be large enough."""
-        bookings = zip(cards, self._bookings(footprint, cards), strict=True)
-        return all(need <= self._rooms.get(card, need) for card, need in bookings)
-
     def _interpolate(self, cards: Sequence[str], small: Footprint, large: Footprint) -> int:
         """Return the context between two footprints at which the first card would be full."""
         bookings = zip(
@@ -309,7 +309,9 @@ class Sizer:
         """Divide up the footprint on one card, or failing that on the CPU."""
         if not (self._deployment.is_auto and variant.split):
             raise MeasureError(
-                "its cards are in use" if self._usable is not None else "not tried yet"
+                "an RPC server is busy or does not answer"
+                if self._usable is not None
+                else "not tried yet"
             )
         whole = await self._footprint(variant._replace(split=(1,) if variant.split[1:] else ()))
         need = sum(whole.needs, Need())

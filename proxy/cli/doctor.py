@@ -1,15 +1,19 @@
-"""Checks the machine and the configuration."""
+"""llama-dealer doctor: checks the machine and the configuration, without loading a model."""
 
 import argparse
+import asyncio
 import json
 import math
+import os
+
+from rich.console import Console
+from rich.text import Text
 
 from proxy.catalog.build import load_catalog
 from proxy.cli.options import add_config_option
 from proxy.errors import DealerError
-from proxy.tools.doctor.examine import Report, examine
 from proxy.tools.doctor.findings import Check, Finding, Severity
-from proxy.tools.doctor.render import as_json, show
+from proxy.tools.doctor.report import Report, as_json, examine, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +39,17 @@ def run(args: argparse.Namespace) -> int:
     if args.bandwidth is not None and not 0 < args.bandwidth < math.inf:
         raise DealerError("--bandwidth must be a positive number of GB/s, like 512")
     try:
-        catalog = load_catalog(args.config)
+        catalog = load_catalog(args.config, os.environ)
     except DealerError as error:
-        fix = "mend that, then run doctor again; nothing else has been checked"
+        fix = "fix that, then run doctor again; nothing else has been checked"
         report = Report([Finding(Severity.ERROR, Check.CONFIG, str(error), fix)])
     else:
-        report = examine(catalog, args.ignore, args.bandwidth)
+        with Console(stderr=True).status("checking the machine") as status:
+
+            def on_model(name: str) -> None:
+                status.update(Text(f"checking {name}"))
+
+            report = asyncio.run(examine(catalog, args.ignore, args.bandwidth, on_model))
     if args.json:
         print(json.dumps(as_json(report), indent=2))
     else:

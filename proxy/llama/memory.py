@@ -32,6 +32,7 @@ _TENSOR_SPLIT_DEVICE = "Meta("  # a tensor split is reported as a single device
 _ROLE = {"LLAMA_SERVER_ROUTER_PORT": "1", "LLAMA_SERVER_CHILD_ROLE": "measure"}
 _ANSWER = re.compile(r"cmd_child_to_router:state:(.*)")
 _FIT_RECORD = re.compile(r'^\{"type":"fit_memory_breakdown".*', re.MULTILINE)
+_LOG_PREFIX = re.compile(r"^[\d.]+ [EW] ")
 # llama-server binds before it loads. A build that ignores the role therefore stops here.
 _UNBINDABLE = "/dev/null/measure.sock"
 _MIB = 1 << 20
@@ -293,4 +294,5 @@ async def _run(line: CommandLine, *words: str) -> tuple[dict[str, Any], str]:
                 return answer, output
     reader = OutputReader()
     reader.feed(_ANSWER.sub("", output).splitlines())
-    raise MeasureError(next(iter(reader.cause()), f"{line.program} gave no measurement"))
+    cause = next(iter(reader.cause()), f"{line.program} gave no measurement")
+    raise MeasureError(_LOG_PREFIX.sub("", cause))

@@ -29,7 +29,6 @@ def unlinked(tmp_path, monkeypatch, capsys):
 
 def test_a_healthy_machine_has_no_findings(patient):
     assert patient.examine(MODELS) == []
-    assert len(patient.estimates) == 3
     status, output = patient.run(MODELS)
     assert (status, output.splitlines()[-1]) == (0, "No problems found.")
 
@@ -131,6 +130,7 @@ def test_other_programs(patient, through):
     machine.run(10, "llama-server", gpu, 9 * GIB, ["LLAMA_DEALER_LAUNCH=1"], through)
     machine.run(11, "python3", argv=["python3", "/usr/bin/llama-dealer", "serve"], env=None)
     machine.run(12, "llama-server", gpu, 9 * GIB, None, through, parent=11)
+    (machine.root / "proc/12/stat").write_text(f"12 (llama-server) S 11{' 0' * 20}")
     machine.run(13, "Xorg", gpu, 60 << 20, through=through)
     assert patient.examine(MODELS) == []
     machine.run(14, "ollama", gpu, 5 * GIB, through=through)

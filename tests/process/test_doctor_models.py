@@ -1,8 +1,9 @@
 import os
+import socket
 
 import pytest
 
-from proxy.tools.doctor.bandwidth import bandwidth_of
+from proxy.tools.doctor.memory import bandwidth_of
 from tests.support import gguf_files
 from tests.support.patient import Patient, model
 from tests.support.sysfs import GIB
@@ -18,37 +19,17 @@ def patient(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("group", "args", "expected"),
     [
-        ("solo", "-m plain.gguf -c 131072", []),
-        ("solo", "-m plain.gguf -c 143360", ["warning memory"]),
-        ("solo", "-m plain.gguf -c 200000", ["error memory"]),
-        ("pair", "-m plain.gguf -c 200000", []),
-        ("pair", "-m plain.gguf -c 200000 -ts 9,1", ["error memory"]),
-        ("solo", "-m plain.gguf -c 65536 --model-draft plain.gguf", ["error memory"]),
-        # A window keeps the cache small.
-        ("solo", "-m gemma.gguf -c 98304", []),
-        ("solo", "-m gemma.gguf -c 98304 --swa-full", ["error memory"]),
-        # With no context stated, llama.cpp shortens it to fit.
-        ("solo", "-m gemma.gguf", []),
-        ("solo", "-m gemma.gguf --fit off", ["error memory"]),
-        # Offloads that were asked for.
-        ("solo", "-m moe.gguf", ["error memory"]),
-        ("solo", "-m moe.gguf --n-cpu-moe 35", []),
-        ("solo", "-m moe.gguf --n-cpu-moe 5", ["error memory"]),
-        ("solo", "-m moe.gguf -ot exps=CPU", []),
-        ("solo", "-m moe.gguf -ngl 10", []),
-        ("solo", "-m moe.gguf --fit on -lv 4", ["note cpu-spill"]),
-        ("pair", "-m moe.gguf --fit on -ts 1,1", ["error tensor-split", "error memory"]),
-        ("all", "-m moe.gguf --fit on -ts 9,1,1,1", ["error memory"]),
-        ("solo", "-m plain.gguf -c 512 --fit on -lv 4", []),
-        ("solo", "-m plain.gguf -c 512 --fit on", ["warning silent-fit"]),
-        ("solo", "-m plain.gguf -c 512 -ngl 32", ["note cpu-spill"]),
-        ("all", "-m gemma.gguf -c 98304", ["warning many-cards"]),
-        ("all", "-m gemma.gguf -c 98304 -ts 1,1,0,0", []),
+        ("solo", "-m plain.gguf --fit on -lv 4", []),
+        ("solo", "-m plain.gguf --fit on", ["warning silent-fit"]),
         # The output layer is on the last card that has a share.
         ("all", f"{HEAD} ROCm0", []),
         ("all", f"{HEAD} ROCm3", ["error draft-cards"]),
-        ("all", "-m moe.gguf --model-draft gemma.gguf --spec-draft-device ROCm3 -ts 1,3,3,3", []),
-        ("solo", "-m plain.gguf -c 512 --flash-atn on", ["error flag"]),
+        ("all", f"{HEAD} ROCm1 -ts 1,1,1,0", []),
+        ("all", "-m moe.gguf --model-draft gemma.gguf --spec-draft-device ROCm3", []),
+        # This binary takes the flag though its help lacks it, as some forks do.
+        ("solo", "-m plain.gguf --flash-atn on", ["warning flag"]),
+        ("solo", "-m gemma.gguf --swa-full", ["note kv-cache"]),
+        ("solo", "-m plain.gguf --swa-full", []),
         ("solo", "-c 512", ["error missing-file"]),
         ("solo", "-m absent.gguf", ["error missing-file"]),
         ("solo", "-m config.yaml", ["error damaged-file"]),
@@ -56,11 +37,6 @@ def patient(tmp_path, monkeypatch, capsys):
 )
 def test_commands(patient, group, args, expected):
     assert patient.examine(model(group, args)) == expected
-
-
-def test_deepseek_cannot_be_split_by_tensor(patient):
-    command = "llama-server -m moe.gguf --device ROCm0,ROCm1,ROCm2,ROCm3 -sm tensor"
-    assert patient.examine({"m": {"cmd": command}}) == ["error tensor-split"]
 
 
 def test_a_binary_that_refuses_a_tensor_split_is_believed(patient):
@@ -74,19 +50,14 @@ def test_a_binary_that_does_not_run(patient):
     assert patient.examine(model("solo", "-m plain.gguf -c 512")) == ["error binary"]
 
 
-def test_a_wrapper_is_not_run_and_its_cards_are_sized_by_their_sensors(patient):
+def test_a_wrapper_is_not_run(patient):
     wrapper = patient.folder / "start.sh"
     wrapper.write_text("#!/bin/sh\ntouch ran\n")
     wrapper.chmod(0o755)
+    patient.ignored = ()
     models = {"m": {"groups": ["solo"], "cmd": "./start.sh -m plain.gguf -c 200000"}}
-    assert patient.examine(models) == ["error memory"]
+    assert patient.examine(models) == ["note memory"]
     assert not (patient.folder / "ran").exists()
-
-
-def test_a_cache_that_is_not_understood_is_not_guessed(patient):
-    gguf_files.plain(patient.folder / "new.gguf", keys={"attention.compress_ratios": [4, 128]})
-    assert patient.examine(model("solo", "-m new.gguf -c 1000000")) == []
-    assert patient.estimates[0]["cards"]["ROCm0"]["cache_bytes"] is None
 
 
 def test_shards(patient):
@@ -95,53 +66,17 @@ def test_shards(patient):
     gguf_files.write_gguf(names[0], "llama", {"block_count": 2}, {"blk.0.ffn_up": (GIB, 10)})
     assert patient.examine(models) == ["error missing-file"]
     gguf_files.write_gguf(names[1], "llama", {}, {f"blk.1.ffn_{n}": (GIB, 5) for n in "ab"})
-    assert patient.examine(models) == ["error memory"]
-    assert "40.0 GiB on ROCm0" in patient.findings[0]["problem"]
+    assert patient.examine(models) == []
     os.truncate(names[1], 15 * GIB)
     assert patient.examine(models) == ["error damaged-file"]
 
 
-def test_the_projector_counts_unless_it_stays_on_the_cpu(patient):
-    gguf_files.write_gguf(patient.folder / "eye.gguf", "clip", {}, {"v.blk.0.w": (GIB, 2)})
-    args = "-m plain.gguf -c 131072 --mmproj eye.gguf"
-    assert patient.examine(model("solo", args)) == ["error memory"]
-    assert patient.examine(model("solo", f"{args} --no-mmproj-offload")) == []
-
-
-@pytest.mark.parametrize(
-    ("vram", "expected"), [("10GiB", ["warning stated-vram"]), ("17GiB", [])], ids=str
-)
-def test_stated_vram(patient, vram, expected):
-    assert patient.examine(model("solo", "-m plain.gguf -c 8192", vram=vram)) == expected
-
-
-def test_a_mask_renumbers_the_commands_cards(patient):
-    command = "ROCR_VISIBLE_DEVICES=3 llama-server -m plain.gguf -c 512"
-    for tail in ("", " --device ROCm0"):
-        assert patient.examine({"m": {"cmd": command + tail}}) == []
-        assert list(patient.estimates[0]["cards"]) == ["ROCm3"]
-
-
-def test_remote_cards_and_servers_raise_no_alarm(patient):
-    groups = {"far": {"cards": ["ROCm0", "far.invalid:50052"]}}
-    models = model("far", "-m moe.gguf") | {"u": {"url": "http://far.invalid"}}
-    assert patient.examine(models, groups=groups) == []
-
-
-def test_the_speed_ceiling(patient):
-    def ceiling(group, args, *options):
-        patient.examine(model(group, args), *options)
-        return patient.estimates[0]["max_tokens_per_second"]
-
-    one = 512e9 / 15.01e9  # Llama 3 8B at 16 bits, without its embeddings
-    assert ceiling("solo", "-m plain.gguf") == pytest.approx(one, rel=0.01)
-    assert ceiling("all", "-m plain.gguf") == pytest.approx(one, rel=0.01)
-    assert ceiling("pair", "-m plain.gguf") == pytest.approx(2 * one, rel=0.01)
-    assert ceiling("solo", "-m plain.gguf", "--bandwidth", "128") == pytest.approx(
-        one / 4, rel=0.01
-    )
-    assert ceiling("all", "-m moe.gguf") > one  # only the experts at work are read
-    assert ceiling("solo", "-m moe.gguf -ngl 10") is None
+def test_rpc_cards_and_remote_models_raise_no_alarm(patient):
+    with socket.socket() as closed:  # bound, so that the port is this test's, but not listening
+        closed.bind(("127.0.0.1", 0))
+        groups = {"far": {"cards": ["ROCm0", f"127.0.0.1:{closed.getsockname()[1]}"]}}
+        models = model("far", "-m moe.gguf") | {"u": {"url": "http://far.invalid"}}
+        assert patient.examine(models, groups=groups) == []
 
 
 def test_cards_are_known_by_their_whole_name():

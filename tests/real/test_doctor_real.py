@@ -1,129 +1,123 @@
-"""Holds doctor's estimates and findings against what the real llama-server does."""
+"""Holds doctor's findings against the real llama-server.
 
-import json
+Measuring reads no weights, so these models have their real sizes, as files full of holes.
+"""
+
 import os
-import re
 import shlex
 import subprocess
-import sys
-from collections import Counter
 
 import pytest
 
 from tests.support import gguf_files
-
-MIB = 1 << 20
-TWO = "--device Vulkan0,Vulkan1"
-COMMANDS = {
-    "plain": "-m {models}/smol-q8.gguf -c 1000 --device Vulkan1",
-    "stated split": "-m {models}/smol-q4.gguf -c 1024 -ts 3,0,5 -dev Vulkan3,Vulkan2,Vulkan0",
-    "some layers": f"-m {{models}}/smol-q4.gguf -c 3000 -np 3 -ngl 20 {TWO}",
-    "quantised cache": f"-m {{models}}/tiny-llama.gguf -ctk q8_0 -ctv q4_0 -fa on {TWO}",
-    "cache on the CPU": "-m {models}/tiny-llama.gguf -nkvo --device Vulkan0",
-    "overrides": f"-m {{models}}/smol-q4.gguf -c 512 -ot ffn_up=CPU -ot ffn_down=Vulkan1 {TWO}",
-    "main card": f"-m {{models}}/tiny-llama.gguf -c 4096 -sm none -mg 1 {TWO}",
-    "draft": "-m {models}/smol-q8.gguf -c 512 -dev Vulkan0 -md {models}/smol-q4.gguf -devd Vulkan2",
-    "window": f"-m {{models}}/tiny-gemma3.gguf {TWO}",
-    "window in two slots": f"-m {{models}}/tiny-gemma3.gguf -np 2 -ub 128 {TWO}",
-    "full window": f"-m {{models}}/tiny-gemma3.gguf -c 8192 --swa-full {TWO}",
-    "uneven layers": f"-m {{scratch}}/gemma4.gguf -c 4096 -np 1 {TWO}",
-    "hybrid": f"-m {{models}}/tiny-qwen35.gguf {TWO}",
-    "hybrid by tensor": f"-m {{models}}/tiny-qwen35.gguf -sm tensor {TWO}",
-    "latent": f"-m {{scratch}}/deepseek2.gguf -c 8192 {TWO}",
-    "experts on the CPU": f"-m {{scratch}}/deepseek2.gguf -c 1024 --n-cpu-moe 3 {TWO}",
-}
+from tests.support.patient import Patient, model
 
 
-def doctor(folder, env, commands):
-    config = folder / "config.yaml"
-    config.write_text(
-        json.dumps({"models": {name: {"cmd": cmd} for name, cmd in commands.items()}})
-    )
-    argv = [sys.executable, "-m", "proxy", "doctor", "--json", "-c", config]
-    env = os.environ | env | {"LLAMA_DEALER_ROOT": str(folder)}
-    result = subprocess.run(argv, env=env, capture_output=True, text=True)
-    assert not result.stderr
-    return json.loads(result.stdout)
-
-
-def allocated(command, env, socket):
-    """Bytes of weights and caches on each card, from the log of a real load."""
-    argv = [*shlex.split(command), "-t", "1", "-lv", "4", "--no-warmup", "--fit", "off"]
-    contexts, log = 1 + argv.count("-md"), ""
-    with subprocess.Popen(
-        [*argv, "--host", socket], env=os.environ | env, stderr=subprocess.PIPE, errors="replace"
-    ) as server:
-        try:
-            for line in server.stderr:
-                log += line
-                if log.count("Host compute buffer size") == contexts:
-                    break
-            else:
-                pytest.fail(log[-3000:])
-        finally:
-            server.kill()
-    sizes = Counter()
-    for card, amount in re.findall(
-        r"(Vulkan\d|Meta)\S* +(?:model|KV|RS) buffer size = +(\S+)", log
-    ):
-        for each in ("Vulkan0", "Vulkan1") if card == "Meta" else (card,):
-            sizes[each] += float(amount) * MIB
-    return sizes
-
-
-@pytest.fixture(scope="module")
-def commands(llama_server, models, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("doctor")
-    gguf_files.windowed(scratch / "gemma4.gguf", layers=8, width=128, vocabulary=1024, shared=2)
-    gguf_files.latent(scratch / "deepseek2.gguf", layers=4, width=512, experts=8)
-    return {
-        name: f"{llama_server} {args.format(models=models, scratch=scratch)}"
-        for name, args in COMMANDS.items()
+@pytest.fixture
+def patient(tmp_path, monkeypatch, capsys, llama_server, rpc_cards):
+    """Four RPC cards of 32 GiB, under the names of the usual groups."""
+    patient = Patient(tmp_path, monkeypatch, capsys)
+    patient.ignored = ()
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=":")
+    monkeypatch.setenv("LLAMA_DEALER_ROOT", str(tmp_path))
+    patient.config = {
+        "cards": {card: {"vram": "32GiB"} for card in rpc_cards},
+        "groups": {
+            "solo": {"cards": rpc_cards[:1]},
+            "pair": {"cards": rpc_cards[2:], "split": "tensor"},
+            "all": {"cards": rpc_cards},
+        },
     }
+    gguf_files.latent(tmp_path / "moe.gguf", experts=128, kind="q4_0")
+    return patient
 
 
-@pytest.fixture(scope="module")
-def report(commands, vulkan_env, tmp_path_factory):
-    return doctor(tmp_path_factory.mktemp("report"), vulkan_env, commands)
+@pytest.mark.parametrize(
+    ("group", "args", "expected"),
+    [
+        ("solo", "-m plain.gguf -c 131072", []),
+        ("solo", "-m plain.gguf -c 142000", ["warning memory"]),
+        ("pair", "-m plain.gguf -c 200000", []),
+        ("pair", "-m plain.gguf -c 250000 -ts 7,1", ["error memory"]),
+        ("solo", "-m plain.gguf -c 65536 --model-draft plain.gguf", ["error memory"]),
+        ("solo", "-m gemma.gguf", []),  # llama.cpp shortens the context until it fits
+        ("solo", "-m gemma.gguf --fit off", ["error memory"]),
+        ("solo", "-m moe.gguf -c 4096 --n-cpu-moe 35", []),
+        ("solo", "-m moe.gguf -c 4096 --fit on -lv 4", ["note cpu-spill"]),
+        ("solo", "-m plain.gguf -c 512 -ngl 32", ["note cpu-spill"]),
+        ("all", "-m gemma.gguf -c 32768", ["warning many-cards"]),
+    ],
+)
+def test_memory(patient, group, args, expected):
+    assert patient.examine(model(group, args)) == expected
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_estimate_matches_the_buffers(name, commands, report, vulkan_env, tmp_path_factory):
-    [estimate] = (entry for entry in report["estimates"] if entry["model"] == name)
-    estimated = {
-        card: need["weights_bytes"] + need["cache_bytes"] + need["extras_bytes"]
-        for card, need in estimate["cards"].items()
+def test_the_context_that_a_fix_names_does_fit(patient):
+    assert patient.examine(model("solo", "-m plain.gguf -c 200000")) == ["error memory"]
+    context = int(patient.findings[0]["fix"].split()[2].rstrip(","))
+    assert 131072 < context < 142000
+    assert patient.examine(model("solo", f"-m plain.gguf -c {context}")) == []
+
+
+def test_stated_vram(patient):
+    for vram, expected in ("10GiB", ["warning stated-vram"]), ("17GiB", []):
+        assert patient.examine(model("solo", "-m plain.gguf -c 8192", vram=vram)) == expected
+
+
+def test_the_table_has_the_speed_ceiling_and_fits_80_columns(patient):
+    name = "Meta-Llama-3-8B-Instruct-F16"
+    models = {name: {"groups": ["solo", "pair"], "cmd": "llama-server -m plain.gguf -c 8192"}}
+    _, output = patient.run(models, "--bandwidth", "512")
+    lines = output.splitlines()
+    assert max(map(len, lines)) <= 80
+    # Without its embeddings it has 15.01 GB, and 128 KiB of cache for each token.
+    assert lines[1] == f"{name} on solo: context 8192, at most 34 tok/s"
+    assert lines[2].split()[1:3] == ["13.98", "1.00"]
+    assert lines[3] == f"{name} on pair: context 8192, at most 68 tok/s"
+
+
+def test_commands_that_load_get_no_finding(patient, models):
+    drafts = {
+        "tiny-qwen35-mtp": "--spec-type draft-mtp",
+        "tiny-gemma4": f"--spec-type draft-mtp -md {models}/tiny-gemma4-mtp.gguf",
+        "tiny-llama": f"--mmproj {models}/tiny-mmproj.gguf",
     }
-    real = allocated(commands[name], vulkan_env, tmp_path_factory.mktemp("s") / "s.sock")
-    assert estimated == pytest.approx(dict(real), abs=0.1 * MIB)
-
-
-def test_commands_that_load_get_no_error(report):
-    assert [finding for finding in report["findings"] if finding["severity"] == "error"] == []
+    entries = {
+        name: model("solo", f"-m {models}/{name}.gguf -c 512 {args}")["m"]
+        for name, args in drafts.items()
+    }
+    assert patient.examine(entries) == []
+    assert all(c["extras_bytes"] for e in patient.estimates for c in e["cards"].values())
 
 
 @pytest.mark.parametrize(
     ("args", "check"),
     [
         ("--no-such-flag 3", "flag"),
-        ("--ctx-size=512", "flag"),
-        ("--flash-attn --jinja", "flag"),
-        ("--spec-type draft-unheard-of", "flag"),
-        ("--draft-max 3", "flag"),
-        ("stray", "flag"),
-        ("--device Vulkan7", "unlisted-card"),
-        (f"{TWO} -sm tensor -fa off", "tensor-split"),
-        ("-m {scratch}/new.gguf", "architecture"),
-        ("-m {scratch}/cut.gguf", "damaged-file"),
+        ("--spec-type draft-mtp", "mtp"),
+        ("--device ROCm7", "unlisted-card"),
+        ("-sm tensor -fa off", "tensor-split"),
+        ("-sm row", "tensor-split"),
+        ("-m new.gguf -mm {models}/tiny-mmproj.gguf", "architecture"),
+        ("-m cut.gguf", "damaged-file"),
     ],
 )
-def test_an_error_is_a_load_that_fails(args, check, llama_server, models, vulkan_env, tmp_path):
+def test_an_error_is_a_load_that_fails(args, check, patient, models, rpc_cards, tmp_path):
     gguf_files.write_gguf(tmp_path / "new.gguf", "unheard-of")
     (tmp_path / "cut.gguf").write_bytes((models / "tiny-llama.gguf").read_bytes()[:-4096])
-    command = f"{llama_server} -m {models}/tiny-llama.gguf -c 512 -t 1 -dev Vulkan0 "
-    command += args.format(scratch=tmp_path)
-    findings = doctor(tmp_path, vulkan_env, {"m": command})["findings"]
-    assert [(f["severity"], f["check"]) for f in findings] == [("error", check)]
+    command = f"llama-server --rpc {rpc_cards[0]} -m {models}/tiny-llama.gguf -c 512 -dev RPC0 "
+    command += args.format(models=models)
+    assert patient.examine({"m": {"cmd": command}}, "--ignore", "permissions") == [f"error {check}"]
     argv = [*shlex.split(command), "--host", "s.sock"]
-    env = os.environ | vulkan_env | {"GGML_NO_BACKTRACE": "1"}
-    assert subprocess.run(argv, env=env, cwd=tmp_path, capture_output=True, timeout=60).returncode
+    env = os.environ | {"GGML_NO_BACKTRACE": "1"}
+    assert subprocess.run(argv, env=env, capture_output=True, timeout=60).returncode
+
+
+def test_an_old_build_is_told_what_it_loses(
+    patient, old_llama_server, vulkan_env, models, monkeypatch
+):
+    for name, value in vulkan_env.items():
+        monkeypatch.setenv(name, value)
+    command = f"{old_llama_server} -m {models}/tiny-gemma3.gguf --device Vulkan1"
+    assert patient.examine({"m": {"cmd": command}}) == ["note kv-cache", "note memory"]
+    assert "too old to measure" in patient.findings[1]["problem"]

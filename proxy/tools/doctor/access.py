@@ -1,35 +1,44 @@
-"""Whether this user can open the cards, and whether their names can be trusted."""
+"""Checks that this user can open the cards, that their names are clear, and who else holds them."""
 
 import grp
 import os
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
-from proxy.gpu.sysfs import AMD, NVIDIA, children
-from proxy.llama.claims import UNKNOWN_CARDS
-from proxy.tools.doctor.box import Box, family, local_cards
+from proxy.gpu.sysfs import AMD, NVIDIA, children, text
+from proxy.llama.devices import ALL_CARDS
+from proxy.process import procfs
+from proxy.process.guardian import MARK_VARIABLE
+from proxy.text import size
 from proxy.tools.doctor.findings import Check, Finding, Severity
+from proxy.tools.doctor.machine import Machine, family, local_cards
+
+_WORTH_NAMING = 256 << 20
+_DRIVERS_OWN = 1 << 30  # page tables, firmware and a console belong to no process
+_ANCESTORS = 4  # a backend may be started through a few wrappers
 
 
-def check_permissions(box: Box) -> Iterator[Finding]:
-    # A container or a remote server opens its cards itself.
-    cards = {card for d in box.deployments if d.is_llama for card in local_cards(d)}
+def check_permissions(machine: Machine) -> Iterator[Finding]:
+    """Check the device files of llama-server's cards. A container opens its own."""
+    cards = {card for d in machine.deployments if d.is_llama for card in local_cards(d)}
     families = set(map(family, cards))
-    dev = box.host.dev
+    dev = machine.host.dev
     needed = [dev / "kfd"] if "ROCm" in families else []
     optional = []
-    for address, vendor in box.vendors.items():
-        if vendor == AMD and families & {"ROCm", "Vulkan", UNKNOWN_CARDS}:
-            nodes = [dev / "dri" / n.name for n in children(box.host.pci(address), "drm/renderD*")]
-            optional += [*nodes, dev / "kfd"] if UNKNOWN_CARDS in families else nodes
-        elif vendor == NVIDIA and families & {"CUDA", "Vulkan", UNKNOWN_CARDS}:
+    for address, vendor in machine.vendors.items():
+        if vendor == AMD and families & {"ROCm", "Vulkan", ALL_CARDS}:
+            nodes = [
+                dev / "dri" / n.name for n in children(machine.host.pci(address), "drm/renderD*")
+            ]
+            optional += [*nodes, dev / "kfd"] if ALL_CARDS in families else nodes
+        elif vendor == NVIDIA and families & {"CUDA", "Vulkan", ALL_CARDS}:
             optional += children(dev, "nvidia[0-9]*") + children(dev, "nvidiactl")
-    # A card may be withheld on purpose. That only matters when one of those in use is not found.
-    lost = [card for card in cards if card not in box.listed and card not in box.hardware]
+    # A device file may be withheld on purpose. That matters only if a card in use is missing.
+    lost = [card for card in cards if card not in machine.listed and card not in machine.hardware]
     for path in dict.fromkeys([*needed, *optional]):
         if not os.access(path, os.F_OK):
-            if path in needed or (lost and UNKNOWN_CARDS not in lost):
+            if path in needed or (lost and ALL_CARDS not in lost):
                 problem = "the device file does not exist"
                 fix = "load the amdgpu driver; give a container --device /dev/kfd --device /dev/dri"
                 yield Finding(Severity.ERROR, Check.PERMISSIONS, problem, fix).about(str(path))
@@ -47,22 +56,22 @@ def _denied(path: Path, severity: Severity) -> Finding:
     return Finding(severity, Check.PERMISSIONS, problem, fix).about(str(path))
 
 
-def check_names(box: Box) -> Iterator[Finding]:
-    """One card as ROCm0 to one model and Vulkan0 to another gets two owners."""
-    users: dict[str, set[frozenset[str]]] = {card: set() for card in box.claimed}
-    for deployment in box.deployments:
+def check_names(machine: Machine) -> Iterator[Finding]:
+    """Find a card that is ROCm0 to one model and Vulkan0 to another, and so gets two owners."""
+    users: dict[str, set[frozenset[str]]] = {card: set() for card in machine.claimed}
+    for deployment in machine.deployments:
         for card in local_cards(deployment):
             users[card].add(frozenset(deployment.cards))
-    natives = [card for card in box.claimed if family(card) in ("ROCm", "CUDA", "SYCL")]
-    for native, vulkan in product(natives, (c for c in box.claimed if family(c) == "Vulkan")):
+    natives = [card for card in machine.claimed if family(card) in ("ROCm", "CUDA", "SYCL")]
+    for native, vulkan in product(natives, (c for c in machine.claimed if family(c) == "Vulkan")):
         if all(a & b for a, b in product(users[native], users[vulkan])):
             continue  # they never run at once anyway
-        certain = native in box.hardware and vulkan in box.hardware
-        if certain and box.hardware[native].address != box.hardware[vulkan].address:
+        certain = native in machine.hardware and vulkan in machine.hardware
+        if certain and machine.hardware[native].address != machine.hardware[vulkan].address:
             continue
         # Where both are listed, the catalog has told them apart by their makers.
-        told = {native, vulkan} <= box.listed.keys() or vulkan in box.settled
-        if certain or not (told or box.is_software(vulkan)):
+        told = {native, vulkan} <= machine.listed.keys() or vulkan in machine.in_same_cards
+        if certain or not (told or machine.is_software(vulkan)):
             yield Finding(
                 Severity.ERROR if certain else Severity.WARNING,
                 Check.TWO_NAMES,
@@ -73,17 +82,66 @@ def check_names(box: Box) -> Iterator[Finding]:
             ).about(native, vulkan)
 
 
-def check_telemetry(box: Box) -> Iterator[Finding]:
+def check_telemetry(machine: Machine) -> Iterator[Finding]:
+    """Find the cards whose names could not be matched to sensors."""
     fixes = {
         "CUDA": "set CUDA_DEVICE_ORDER=PCI_BUS_ID for the proxy, and check the groups against the "
         "new order; or list the cards' UUIDs in CUDA_VISIBLE_DEVICES",
         "ROCm": "list the cards' UUIDs, which rocminfo prints, in ROCR_VISIBLE_DEVICES",
     }
-    for card in box.unmatched:
-        if box.vendors and card in box.listed and not box.is_software(card):
+    for card in machine.unmatched:
+        if machine.vendors and card in machine.listed and not machine.is_software(card):
             yield Finding(
                 Severity.NOTE,
                 Check.TELEMETRY,
                 "the name cannot be matched to a card for certain, so it has no readings or energy",
                 fixes.get(family(card), "a ROCm or CUDA build's names can be matched"),
             ).about(card)
+
+
+def check_holders(machine: Machine) -> Iterator[Finding]:
+    """Find other programs that hold VRAM on the claimed cards."""
+    for card in machine.claimed:
+        if card in machine.hardware:
+            yield from (finding.about(card) for finding in _check_holders_of(machine, card))
+
+
+def _check_holders_of(machine: Machine, card: str) -> Iterator[Finding]:
+    proc = machine.host.proc
+    unexplained = machine.readings[card].vram_used or 0
+    for pid, amount in machine.hardware[card].holders().items():
+        # The driver gives the host's process ids, which name no process inside a container.
+        if program := text(proc / str(pid) / "comm"):
+            unexplained -= amount
+            if amount >= _WORTH_NAMING and not _is_backend(pid, proc):
+                yield Finding(
+                    Severity.WARNING,
+                    Check.OTHER_PROGRAM,
+                    f"{program} (process {pid}) holds {size(amount)} of VRAM, which the proxy "
+                    "allows for only with `groups: auto` or `vram: auto`",
+                    "stop it, keep it off this card, or run it as a model with `engine: other`",
+                )
+    if unexplained >= _DRIVERS_OWN:
+        may_be_ours = proc.is_dir() and any(_is_backend(pid, proc) for pid in procfs.pids(proc))
+        yield Finding(
+            Severity.NOTE if may_be_ours else Severity.WARNING,
+            Check.OTHER_PROGRAM,
+            f"{size(unexplained)} of VRAM is held by processes that cannot be seen from here"
+            + (", possibly the proxy's own" if may_be_ours else ""),
+            "run doctor as root on the host to name them, or look with amd-smi or nvidia-smi",
+        )
+
+
+def _is_backend(pid: int, proc: Path) -> bool:
+    """Return whether the proxy or a sweep started this process."""
+    if environment := procfs.environment(pid, proc):
+        return MARK_VARIABLE in environment
+    # Another user's environment is closed, as when the proxy is a service. Its parents are not.
+    for _ in range(_ANCESTORS):
+        if (stat := procfs.stat(pid, proc)) is None:
+            break
+        pid = stat.parent
+        for program, command in pairwise(procfs.argv(pid, proc)):
+            if program.endswith("llama-dealer") and command in ("serve", "sweep"):
+                return True
+    return False

@@ -6,21 +6,28 @@ from enum import StrEnum
 
 
 class Severity(StrEnum):
+    """How much a finding matters, worst first."""
+
     ERROR = "error"  # a model will not load, or may answer wrongly
     WARNING = "warning"  # it costs speed, or may fail
-    NOTE = "note"
+    NOTE = "note"  # it may well be what the user meant
 
 
 class Check(StrEnum):
+    """The kinds of problem. docs/doctor.md describes each."""
+
     CONFIG = "config"
     MISSING_FILE = "missing-file"
     DAMAGED_FILE = "damaged-file"
+    FOLDER = "folder"
     BINARY = "binary"
     FLAG = "flag"
     UNLISTED_CARD = "unlisted-card"
     ARCHITECTURE = "architecture"
     TENSOR_SPLIT = "tensor-split"
     DRAFT_CARDS = "draft-cards"
+    MTP = "mtp"
+    KV_CACHE = "kv-cache"
     MEMORY = "memory"
     STATED_VRAM = "stated-vram"
     CPU_SPILL = "cpu-spill"
@@ -40,6 +47,8 @@ class Check(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem, and what to do about it."""
+
     severity: Severity
     check: Check
     problem: str
@@ -51,13 +60,9 @@ class Finding:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """The worst first. A problem that many models or cards share is told once."""
+    """Return the findings, worst first. One that several models or cards share is given once."""
     subjects: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         subjects.setdefault(finding.about(), {}).update(dict.fromkeys(finding.subjects))
     distinct = (finding.about(*names) for finding, names in subjects.items())
     return sorted(distinct, key=lambda finding: list(Severity).index(finding.severity))
-
-
-def size(amount: float) -> str:
-    return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.0f} MiB"

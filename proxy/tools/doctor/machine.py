@@ -2,35 +2,46 @@
 
 from collections.abc import Mapping
 
+from proxy.catalog.memory import devices_of, model_devices
 from proxy.catalog.models import Catalog, Deployment
 from proxy.gpu.sensors import Sensors
 from proxy.gpu.sysfs import INTEL
-from proxy.llama.devices import canonical, family_and_number, is_cpu, is_remote
-from proxy.tools.doctor import options
+from proxy.llama import flags
+from proxy.llama.devices import canonical, family_and_number, is_cpu, is_rpc
 
 
 def local_cards(deployment: Deployment) -> list[str]:
-    return [card for card in deployment.cards if not (is_cpu(card) or is_remote(card))]
+    return [card for card in deployment.cards if not (is_cpu(card) or is_rpc(card))]
 
 
 def family(card: str) -> str:
     return family_and_number(card)[0]
 
 
-class Box:
+def splits_tensors(deployment: Deployment) -> bool:
+    """Return whether its cards work on each layer together, and so copy much between them."""
+    mode = deployment.command_line().get(flags.SPLIT_MODE) if deployment.is_llama else None
+    return mode in ("tensor", "row")
+
+
+class Machine:
+    """One reading of the hardware behind the cards that a catalog claims. Making it blocks."""
+
     def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self.listed = catalog.devices
-        self.settled = set(map(canonical, catalog.config.same_cards))
-        self.deployments = [d for m in catalog.models.values() for d in m.deployments]
+        self.in_same_cards = set(map(canonical, catalog.config.same_cards))
+        self.deployments = [d for model in catalog.models.values() for d in model.all_deployments]
         claimed = {card for deployment in self.deployments for card in local_cards(deployment)}
         self.claimed = [card for card in catalog.cards if card in claimed]
-        probe = Sensors(catalog.cards, listed=catalog.devices)
-        self.host = probe.host
-        self.hardware = probe.hardware
-        self.readings = probe.read()
+        sensors = Sensors(catalog.cards, catalog.env, catalog.devices)
+        self.host = sensors.host
+        self.hardware = sensors.hardware
+        self.readings = sensors.read()
         self.unmatched = [card for card in self.claimed if card not in self.hardware]
-        # An unmatched name may be any of the machine's cards. Intel's misreport their links.
+        # By PCI address. Intel's cards are left out, because they misreport their links.
         self.vendors = {at: vendor for at, vendor in self.host.gpus().items() if vendor != INTEL}
+        # The addresses to check, and what to call each. An unmatched name may be any card.
         self.labels = {address: address for address in self.vendors} if self.unmatched else {}
         self.labels |= {
             card.address: f"{name} ({card.address})"
@@ -41,16 +52,16 @@ class Box:
     def is_software(self, card: str) -> bool:
         return card in self.listed and self.listed[card].description.startswith("llvmpipe")
 
-    def spans(self) -> Mapping[tuple[str, ...], bool]:
-        """Each set of cards that one model runs across, and whether some model splits tensors."""
-        spans: dict[tuple[str, ...], bool] = {}
+    def splits(self) -> Mapping[tuple[str, ...], bool]:
+        """Return each set of cards that a model runs across, and whether any splits tensors."""
+        found: dict[tuple[str, ...], bool] = {}
         for deployment in self.deployments:
-            used, by_tensor = local_cards(deployment), False
-            cards = tuple(sorted(used))
-            if deployment.is_llama:
-                line = deployment.command_line()
-                used = options.devices(line, options.MAIN, used)
-                by_tensor = options.splits_tensors(line)
+            cards = tuple(sorted(local_cards(deployment)))
+            if deployment.is_auto:  # its cards are only those that it may choose from
+                continue
+            # A draft on a second card is no split.
+            devices = devices_of(deployment, self._catalog) if deployment.is_llama else None
+            used = cards if devices is None else model_devices(deployment, devices)
             if len(used) > 1 and len(cards) > 1:
-                spans[cards] = spans.get(cards, False) or by_tensor
-        return spans
+                found[cards] = found.get(cards, False) or splits_tensors(deployment)
+        return found

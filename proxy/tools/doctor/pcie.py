@@ -7,39 +7,46 @@ from pathlib import Path
 
 from proxy.gpu.amd import topology
 from proxy.gpu.sysfs import AMD, number, text
-from proxy.tools.doctor.box import Box
-from proxy.tools.doctor.findings import Check, Finding, Severity, size
+from proxy.text import size
+from proxy.tools.doctor.findings import Check, Finding, Severity
+from proxy.tools.doctor.machine import Machine
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-_BUSY = 0.5
+_BUSY = 0.5  # from this load on, a link should run at its full speed
+_USUAL_ADDRESS_BITS = 44
 
 
-def check_bus(box: Box) -> Iterator[Finding]:
-    spans = box.spans()
-    busy = {box.hardware[name].address for name, r in box.readings.items() if (r.busy or 0) > _BUSY}
-    amd = [address for address in box.labels if box.vendors.get(address) == AMD]
+def check_bus(machine: Machine) -> Iterator[Finding]:
+    """Check peer-to-peer within each tensor split, then each card's link, BARs and IOMMU."""
+    splits = machine.splits()
+    busy = {
+        machine.hardware[name].address
+        for name, r in machine.readings.items()
+        if (r.busy or 0) > _BUSY
+    }
+    amd = [address for address in machine.labels if machine.vendors.get(address) == AMD]
     linked: set[str] = set()
-    for cards, by_tensor in spans.items():
-        cut = []
-        for one, other in combinations((card for card in cards if card in box.hardware), 2):
-            a, b = box.hardware[one], box.hardware[other]
+    for cards, by_tensor in splits.items():
+        unlinked = []
+        for one, other in combinations((card for card in cards if card in machine.hardware), 2):
+            a, b = machine.hardware[one], machine.hardware[other]
             answers = a.reaches(b), b.reaches(a)
             if all(answers):
                 linked |= {a.address, b.address}
             elif False in answers:
-                cut.append(f"{one} and {other}")
-        if cut and by_tensor:
-            yield _no_peers(cut, is_amd=bool(amd)).about(",".join(cards))
+                unlinked.append(f"{one} and {other}")
+        if unlinked and by_tensor:
+            yield _no_peers(unlinked, is_amd=bool(amd)).about(",".join(cards))
 
-    # What follows only harms a model that runs across cards.
-    severity = Severity.WARNING if spans else Severity.NOTE
-    bits = min((card.address_bits for card in topology(box.host)), default=44)
-    for address, label in box.labels.items():
-        device = box.host.pci(address)
+    # BARs and the IOMMU matter only to a model that runs across cards.
+    severity = Severity.WARNING if splits else Severity.NOTE
+    bits = min((card.address_bits for card in topology(machine.host)), default=_USUAL_ADDRESS_BITS)
+    for address, label in machine.labels.items():
+        device = machine.host.pci(address)
         found = list(_check_link(device, address in busy))
         if address in amd and len(amd) > 1:
             found += _check_bars(device, bits, severity, address in linked)
-        if len(box.labels) > 1 and (address in amd or address in linked):
+        if len(machine.labels) > 1 and (address in amd or address in linked):
             found += _check_iommu(device, severity, bool(linked))
         yield from (finding.about(label) for finding in found)
 
@@ -88,12 +95,13 @@ def _check_link(device: Path, is_busy: bool) -> Iterator[Finding]:
 
 
 def _least(devices: list[Path], name: str) -> float:
-    """0 if none says. A device without a link says Unknown, 0 or 255."""
+    """Return the least value of a link attribute, or 0. No link reads as Unknown, 0 or 255."""
     found = (re.match(r"\d+(\.\d+)?", text(device / name)) for device in devices)
     return min((float(m[0]) for m in found if m and 0 < float(m[0]) < 255), default=0)
 
 
 def _check_bars(device: Path, bits: int, severity: Severity, is_linked: bool) -> Iterator[Finding]:
+    """Check the BARs: the address ranges through which other cards reach this card's memory."""
     rows = re.findall(r"^0x([0-9a-f]+) 0x([0-9a-f]+)", text(device / "resource"), re.MULTILINE)
     bars = [(int(start, 16), int(end, 16)) for start, end in rows[:6] if int(end, 16)]
     if not bars:
@@ -102,8 +110,8 @@ def _check_bars(device: Path, bits: int, severity: Severity, is_linked: bool) ->
         yield Finding(
             severity,
             Check.HIGH_BAR,
-            f"the card's memory is mapped above {1 << bits - 40} TiB, beyond the {bits} bits that "
-            "its peers address; that rules out peer-to-peer under iommu=pt",
+            f"the card's memory is mapped above {2**bits // 2**40} TiB, beyond the {bits} bits "
+            "that its peers address; that rules out peer-to-peer under iommu=pt",
             "in the firmware, lower the high MMIO base (MMIO High Base) to 4 TiB or so",
         )
     window = max(end - start + 1 for start, end in bars)
@@ -117,7 +125,7 @@ def _check_bars(device: Path, bits: int, severity: Severity, is_linked: bool) ->
 
 
 def _check_iommu(device: Path, severity: Severity, is_linked: bool) -> Iterator[Finding]:
-    if _is_translated(device):
+    if text(device / "iommu_group/type").startswith("DMA"):
         effect = (
             "while peer-to-peer is on; copies can crawl, garble the output or panic the kernel"
             if is_linked
@@ -129,7 +137,3 @@ def _check_iommu(device: Path, severity: Severity, is_linked: bool) -> Iterator[
             f"the IOMMU translates the card's addresses, {effect}",
             "add iommu=pt to the kernel's command line (GRUB_CMDLINE_LINUX) and reboot",
         )
-
-
-def _is_translated(device: Path) -> bool:
-    return text(device / "iommu_group/type").startswith("DMA")

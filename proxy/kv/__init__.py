@@ -1,7 +1,20 @@
-"""Carries conversations' KV caches over swaps.
+"""A disk tier below llama-server's own KV cache, so that no token is prefilled twice.
 
-A `Turn` is the latest request of a conversation. Before a process stops, `capture` turns each
-into a `Snapshot` in the `Store`; `revive` puts snapshots into the next process. A `Probe` is one
-token's prediction, taken on both sides and compared. The `Ledger` remembers whether all this has
-been paying off. `KvCache` opens one `Carrier` for each process, which ties these together.
+A *turn* is one generating request. Its `Prompt` is a chain of hashes, whose *head* is the tools
+and the system prompt. `Contents` describes a conversation's KV cache by its last prompt, and
+estimates how much of it a new prompt can reuse. Such contents may be in three places:
+
+- a *slot* of a backend;
+- llama-server's RAM cache, where a conversation is *parked* when it leaves a slot;
+- a *snapshot*: a slot saved to disk, in the `Store`.
+
+Before a turn is sent, its backend's `SlotKeeper` picks a slot, saves what that displaces if `Costs`
+says that it pays, and restores a snapshot if the backend holds nothing better. `Transfers` does the
+saving and restoring. It trusts a snapshot only under the same `Identity`, with its checksum intact,
+and once the backend has reproduced the prediction of a short *reference* snapshot.
+
+Sliding-window, hybrid and recurrent models can rewind only to a *checkpoint*, which the server
+makes near the end of each prompt and saves with the slot.
+
+The rest of the proxy imports only `manager`.
 """

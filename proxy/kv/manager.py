@@ -1,93 +1,254 @@
 """The KV store as the rest of the proxy sees it."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+import contextlib
+import logging
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from proxy.catalog.models import Catalog, Deployment, Model
-from proxy.kv.misses import RecentRequests
-from proxy.kv.prompt import BYTES_PER_TOKEN, Prompt, read_prompt
-from proxy.llama.client import BackendClient
+from proxy.concurrency import in_thread
+from proxy.kv.model_cache import KvStats, ModelCache
+from proxy.kv.prompt import is_single_prompt, read_prompt
+from proxy.kv.slot_cache import SlotCache
+from proxy.kv.slot_keeper import Visit
+from proxy.kv.store import Snapshot, Store
+from proxy.kv.transfers import RestoreError, Verification
+from proxy.llama import flags
+from proxy.paths import cache_folder
 from proxy.records import Usage
 
+__all__ = ["KvManager", "KvStats", "SlotCache", "Turn"]
 
-@dataclass
-class KvStats:
-    """What the store has gained and cost one model since the proxy started."""
+log = logging.getLogger("dealer")
 
-    hits: int = 0
-    misses: int = 0
-    saves: int = 0
-    tokens_saved: int = 0
-    seconds_saved: float = 0
-    save_seconds: float = 0
-    restore_seconds: float = 0
-    written_bytes: int = 0
-
-
-class SlotCache:
-    """Saves and restores the slots of one backend. Not opened yet."""
-
-    slot_folder: Path
-
-    async def start(self, client: BackendClient) -> None: ...
-
-    async def save_all(self) -> None: ...
-
-    async def close(self) -> None: ...
+_REFRESH_SECONDS = 60.0
+_FIRST_REFRESH_TIMEOUT = 5.0  # a load waits no longer for a slow disk's index
+_CLOSE_TIMEOUT = 120.0
 
 
 class Turn:
     """One generating request, from its arrival to its end."""
 
     def __init__(
-        self, request_id: int | str, prompt: Prompt, body: bytes, recent: RecentRequests
+        self, request_id: int | str, request: Visit, model: ModelCache, caches: list[SlotCache]
     ) -> None:
-        self._id, self._prompt, self._body, self._recent = request_id, prompt, body, recent
-        self.prefill_seconds = 0.0
+        self.prefill_seconds = 0.0  # the part of `prepare` that was spent on a prefill
+        self._id = request_id
+        self._request = request  # each attempt gets a copy
+        self._prompt = request.prompt
+        self._model = model
+        self._caches = caches  # of the model's backends at this moment
+        self._attempt: tuple[SlotCache, Visit] | None = None
+        self._head_usage: Usage | None = None
+        self._is_handed_over = False
+        if model.is_enabled and request.is_savable and model.is_long(request.prompt):
+            model.waiting[self] = request.prompt
+            self._verify_during_load()
 
     @property
     def conversation(self) -> Hashable:
+        """A key that stays the same over a conversation's turns, or None."""
         prompt = self._prompt
         return (prompt.system, prompt.messages[:1] or prompt.hashes[:1]) if prompt.hashes else None
 
     def uncached_tokens(self) -> int:
-        return self._prompt.size // BYTES_PER_TOKEN
+        """Estimate how many tokens neither a backend nor the store holds."""
+        prompt, model = self._prompt, self._model
+        snapshot = model.best_snapshot(prompt, model.reference)
+        stored = snapshot.manifest.contents.reusable(prompt) if snapshot else 0
+        at_hand = max((cache.reusable(prompt) for cache in self._caches), default=0)
+        return max(0, model.estimate_tokens(prompt.size) - max(stored, at_hand))
 
     async def hand_over(self, cache: SlotCache) -> Usage | None:
-        return None
+        """Prefill the prompt on another backend and store it, for `prepare` to restore.
+
+        Returns that prefill's usage, or None if there was none. A backend's fault is only logged.
+        """
+        request = self._request
+        if not (self in self._model.waiting and request.is_single):
+            return None
+        try:
+            if not await cache.is_fit():
+                return None
+            if any(other.reference not in (None, cache.reference) for other in self._caches):
+                self._model.warn_once(
+                    "its prefill group's KV cache is of no use to its other groups"
+                )
+                return None
+            head = await cache.prefill_head(request)
+            usage = await cache.prefill_and_save(replace(request, verification=None))
+        except RestoreError as error:
+            log.warning("%s", error)
+            return None
+        if usage and head:
+            _count_as_prefilled(usage, head)
+        self._is_handed_over = usage is not None
+        return usage
 
     async def prepare(self, cache: SlotCache | None) -> bytes:
-        return self._body
+        """Save what the request displaces, restore what it can reuse, and return what to send.
+
+        Raises BackendError if the backend must be replaced. It may then be called for the next.
+        """
+        self._end_attempt(None)
+        body = self._request.body
+        if cache is not None:
+            visit = replace(self._request)
+            self._attempt = cache, visit
+            if self in self._model.waiting and visit.is_single and visit.prompt.head_size:
+                started = time.monotonic()
+                if head := await cache.prefill_head(visit):
+                    self._head_usage = head
+                    self.prefill_seconds += head.prompt_seconds or time.monotonic() - started
+            body = await cache.enter(visit)
+        self._stop_waiting()
+        return body
 
     def finish(self, usage: Usage | None) -> str | None:
+        """End the turn, and return the sentence that explains a cache miss, if it had one.
+
+        What `prepare` prefilled is moved from the cached tokens of `usage` to the prefilled ones.
+        """
+        self._stop_waiting()
+        if self._request.verification and not self._attempt:
+            self._request.verification.cancel()
+        attempt = self._end_attempt(usage)
         if usage is None or not self._prompt.hashes:
             return None
-        sentence = self._recent.explain(self._prompt, usage, None)
-        self._recent.add(self._id, self._prompt, usage)
+        cause = None
+        if attempt:
+            self._score(*attempt, usage)
+            cause = attempt[1].cause
+        if self._head_usage:
+            _count_as_prefilled(usage, self._head_usage)
+        cause = cause or self._model.store.loss(self._model.name, self._prompt)
+        sentence = self._model.recent.explain(self._prompt, usage, cause)
+        self._model.note_answer(self._id, self._prompt, usage)
         return sentence
+
+    def _verify_during_load(self) -> None:
+        """Begin the checksum of the likely snapshot, if the request has a load to wait for."""
+        model = self._model
+        if not any(cache.reference for cache in self._caches) and len(model.waiting) == 1:
+            snapshot = model.best_snapshot(self._prompt, model.reference)
+            if snapshot and snapshot.manifest.checksum:
+                self._request.verification = Verification(snapshot)
+
+    def _stop_waiting(self) -> None:
+        self._model.waiting.pop(self, None)
+
+    def _end_attempt(self, usage: Usage | None) -> tuple[SlotCache, Visit] | None:
+        attempt, self._attempt = self._attempt, None
+        if attempt:
+            attempt[0].leave(attempt[1], usage)
+        return attempt
+
+    def _score(self, cache: SlotCache, visit: Visit, usage: Usage) -> None:
+        """Count a hit or a miss. Only the reply's own count shows that a restore was of use."""
+        model, snapshot = self._model, visit.snapshot
+        is_reused = usage.cached_tokens >= visit.expected_tokens / 2
+        if self._head_usage and visit.source and not is_reused:
+            model.can_prefill_heads = False
+            model.warn_once("its chat template does not let sessions share a system prompt's cache")
+        if snapshot and is_reused:
+            if not (self._is_handed_over or self._head_usage):
+                model.note_hit(usage.cached_tokens, cache.costs.prefill_rate)
+        elif snapshot:
+            model.stats.misses += 1
+            visit.cause = "the chat template rendered the saved messages differently this time"
+            if self._prompt.extends(snapshot.manifest.contents.prompt):
+                model.store.discard([snapshot])
+        elif visit.cause:
+            model.stats.misses += 1
+
+
+def _count_as_prefilled(usage: Usage, head: Usage) -> None:
+    """Correct a reply's usage, which takes a head that was prefilled just before it for cached."""
+    moved = min(usage.cached_tokens, head.prompt_tokens)
+    usage.cached_tokens -= moved
+    usage.prompt_tokens += moved
+    usage.prefilled_tokens += head.prefilled_tokens
+    usage.prompt_seconds += head.prompt_seconds
 
 
 class KvManager:
     """The KV store of the whole proxy."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.stats: Mapping[str, KvStats] = {}
-        self.disk_bytes = 0
-        self._recent: defaultdict[str, RecentRequests] = defaultdict(RecentRequests)
+        self._store = Store(catalog.config.kv_cache, _folder(catalog), self._needed_snapshots)
+        self._models: dict[str, ModelCache] = {}
+        self._caches: dict[str, list[SlotCache]] = {}
+        self._private: set[str] = set()
+        self._has_changed = asyncio.Event()
+        self._is_indexed = asyncio.Event()
+        self.configure(catalog)
 
-    def configure(self, catalog: Catalog) -> None: ...
+    @property
+    def stats(self) -> Mapping[str, KvStats]:
+        return {name: model.stats for name, model in self._models.items()}
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._store.size
+
+    def configure(self, catalog: Catalog) -> None:
+        """Apply a configuration, at once and to running backends too."""
+        settings = self._store.settings = catalog.config.kv_cache
+        self._store.move_to(_folder(catalog))
+        self._private = {
+            name
+            for name, model in catalog.models.items()
+            if not (settings.enabled and model.settings.kv_cache)
+        }
+        for name, model in self._models.items():
+            model.is_enabled = settings.enabled and name not in self._private
+            model.can_prefill_heads = True
+        self._delete_private()
+        self._has_changed.set()
 
     async def run(self) -> None:
-        await asyncio.Future()
+        """Keep the index fresh and the folder within its limits, until cancelled."""
+        while True:
+            self._has_changed.clear()
+            try:
+                await self._store.refresh()
+            except OSError as error:
+                log.warning("cannot read the KV cache's folder: %s", error)
+            self._delete_private()
+            self._is_indexed.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(_REFRESH_SECONDS, self._store.settings.expiry)):
+                    await self._has_changed.wait()
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Return once the last saves are in the store."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT):
+                await self._store.tasks.wait()
 
     async def open(self, model: Model, deployment: Deployment) -> SlotCache | None:
-        return None
+        """Return the cache for a backend that is about to be launched, if it is to have one."""
+        shared = self._model(model.name)
+        if not (shared.is_enabled and deployment.is_llama):
+            return None
+        if deployment.command_line().has(flags.EMBEDDINGS, flags.RERANK):
+            return None
+        try:
+            folder = await in_thread(self._store.create_slot_folder)
+        except OSError as error:
+            shared.warn_once(f"its KV cache is not kept: {error}")
+            return None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_REFRESH_TIMEOUT):
+                await self._is_indexed.wait()
+        caches = self._caches[model.name]
+        caches[:] = [cache for cache in caches if not cache.is_closed]
+        caches.append(SlotCache(shared, deployment.group, folder))
+        return caches[-1]
 
     def begin_turn(
         self,
@@ -97,4 +258,29 @@ class KvManager:
         fields: Mapping[str, Any],
         body: bytes,
     ) -> Turn:
-        return Turn(request_id, read_prompt(route, fields), body, self._recent[model.name])
+        """Hash a generating request to any model. `Turn.finish` must follow."""
+        is_savable = fields.get("cache_prompt") is not False and not fields.get("lora")
+        prompt, is_single = read_prompt(route, fields), is_single_prompt(route, fields)
+        request = Visit(route, body, prompt, is_single, is_savable)
+        return Turn(request_id, request, self._model(model.name), self._caches[model.name])
+
+    def _model(self, name: str) -> ModelCache:
+        if name not in self._models:
+            model = self._models[name] = ModelCache(name, self._store)
+            model.is_enabled = self._store.settings.enabled and name not in self._private
+            self._caches[name] = []
+        return self._models[name]
+
+    def _needed_snapshots(self) -> Iterator[Snapshot]:
+        for name, model in self._models.items():
+            yield from model.needed_snapshots()
+            yield from filter(None, (cache.reference for cache in self._caches[name]))
+
+    def _delete_private(self) -> None:
+        if stored := [s for name in self._private for s in self._store.of_model(name)]:
+            self._store.discard(stored)
+
+
+def _folder(catalog: Catalog) -> Path:
+    folder = catalog.config.kv_cache.folder or cache_folder(catalog.env) / "kv"
+    return folder.expanduser().absolute()

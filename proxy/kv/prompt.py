@@ -63,13 +63,18 @@ class Prompt:
         return count > 0 and self.hashes[count - 1 : count] == earlier.hashes[-1:]
 
     def follows(self, earlier: "Prompt") -> bool:
-        """Return whether this is a later turn of a conversation, its last question edited or not."""
+        """Return whether this continues the earlier conversation, or edits its last question."""
         return self.extends(earlier) or 0 < earlier.stem_size <= self.shared_size(earlier)
+
+    def is_earlier_turn_of(self, later: "Prompt") -> bool:
+        """Return whether `later` makes this one obsolete. A head outlasts its conversations."""
+        return not self.is_head and later.follows(self)
 
     def head(self) -> "Prompt":
         """Return the prompt that consists of this one's tools and system prompt alone."""
         count = bisect_left(self.ends, self.head_size + 1)
-        return Prompt(self.hashes[:count], self.ends[:count], self.head_size, self.head_size)
+        size = self.head_size
+        return Prompt(self.hashes[:count], self.ends[:count], size, size, options=self.options)
 
     @property
     def is_head(self) -> bool:
@@ -84,9 +89,18 @@ def read_prompt(route: str, fields: Mapping[str, Any]) -> Prompt:
         return Prompt()
 
 
+def is_single_prompt(route: str, fields: Mapping[str, Any]) -> bool:
+    """Return whether a request takes one slot, and leaves the choice of it to the server."""
+    prompt = None if route in _MESSAGES_KEY else fields.get("prompt")
+    is_batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    choices = (fields.get("n"), fields.get("n_cmpl"))
+    is_single = not is_batch and all(count in (None, 1) for count in choices)
+    return is_single and fields.get("id_slot") in (None, -1)
+
+
 def with_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
-    """Append fields to a JSON object that has some already. In llama-server the last repeat wins."""
-    return b"%b,%b" % (memoryview(body)[: body.rindex(b"}")], orjson.dumps(fields)[1:])
+    """Append fields to a JSON object that has some. In llama-server, the last repeat wins."""
+    return b",".join((memoryview(body)[: body.rindex(b"}")], orjson.dumps(fields)[1:]))
 
 
 def prefill_only(body: bytes) -> bytes:
@@ -160,7 +174,7 @@ def _read_chat(route: str, fields: Mapping[str, Any]) -> Prompt:
 
 
 def _read_completion(fields: Mapping[str, Any]) -> Prompt:
-    """Hash a prompt that is text or tokens. Its last, partial block will grow, so it is left out."""
+    """Hash a prompt of text or tokens. Its last, partial block will grow, so it is left out."""
     parts = (fields.get(key) for key in ("input_extra", "input_prefix", "prompt"))
     text = b"".join(p.encode() if isinstance(p, str) else orjson.dumps(p) for p in parts if p)
     blocks = _Blocks()

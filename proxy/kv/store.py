@@ -1,191 +1,355 @@
-"""Snapshots on disk. Everything here blocks, and is safe beside another proxy on the same folder.
+"""The snapshots on disk, and an index of them in memory.
 
-v1/snapshots/KEY-CHECKSUM/   state, tokens and manifest; never changed, and renamed into place whole
-v1/work/NAME/                one process's slot folder, locked while it is in use
-v1/distrusted/IDENTITY       marks a setup that restored wrongly
+    v2/snapshots/NAME.state   the file that llama-server saved, less its useless checkpoints
+    v2/snapshots/NAME.json    its manifest, written last; neither changes afterwards
+    v2/slots/NAME/            one backend's --slot-save-path, which holds only links to states
+
+Nothing is synced to disk, since what a power cut damages fails its checksum. Another proxy may use
+the same folder: each finds the other's snapshots at its next `refresh`.
 """
 
+import asyncio
 import contextlib
-import fcntl
+import logging
 import os
 import shutil
-import tempfile
-import threading
 import time
-import weakref
-from array import array
-from dataclasses import dataclass
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import xxhash
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from proxy.config.schema import GIB, MIB, KvSettings
-from proxy.kv.slots import Prediction
-from proxy.kv.turns import MOST_CONVERSATIONS, Mark
-from proxy.paths import cache_folder
+from proxy.concurrency import BackgroundTasks, in_thread
+from proxy.config.schema import GIB, KvSettings
+from proxy.kv import slot_file
+from proxy.kv.calls import Prediction
+from proxy.kv.contents import Contents
+from proxy.kv.prompt import Prompt
+from proxy.kv.server import Identity
+from proxy.process import procfs
 
-_GRACE_SECONDS = 60  # between making a slot folder and locking it
+log = logging.getLogger("dealer")
+
+_FORMAT, _FORMER_FORMAT = "v2", "v1"
+_ABANDONED_SECONDS = 900  # a state that has no manifest by then was left by a crash
+_ABANDONED_SLOT_FOLDER_SECONDS = 86400
 
 
 class Manifest(BaseModel, frozen=True):
-    identity: str
-    placement: str
-    mark: Mark
-    tokens: int  # in the state; the probe adds one
+    """What is known about a snapshot."""
+
+    model: str
+    identity: Identity
+    reference: str  # the name of the reference snapshot that vouches for it; a reference's own
+    contents: Contents
     size: int
-    prediction: Prediction  # after the probe's token
-    window_prediction: Prediction = ()  # after Process.window_cut
-    transfer_seconds: float
-    prefill_rate: float = 0  # tokens a second
+    created: float = Field(default_factory=time.time)
+    checksum: str = ""
+    checkpoint_bytes: int = 0  # of one checkpoint
+    state_bytes: int = 0  # without any checkpoint
+    dropped_bytes: int = 0  # what the server wrote and trimming removed
+    moved_bytes: int = 0  # what trimming wrote again
+    written_bytes: int = 0  # by the server, for this conversation, earlier snapshots included
+    prefill_rate: float = 0
+    prediction: Prediction = ()  # only of a reference
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Snapshot:
-    folder: Path
+    """A saved slot. It is in the index at once, and can be read when `sealing` has ended."""
+
+    path: Path
     manifest: Manifest
-    used: float
+    used: float = field(default_factory=time.time)
+    sealing: asyncio.Task[None] | None = None
 
-    def verified_tokens(self, cancelled: threading.Event) -> list[int] | None:
-        """The probe's prompt, if every byte is as it was saved."""
-        with contextlib.suppress(OSError):
-            if self.folder.name.endswith(f"-{_checksum(self.folder, cancelled)}"):
-                return list(array("i", (self.folder / "tokens").read_bytes()))
-        return None
+    @property
+    def name(self) -> str:
+        return self.path.stem
 
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    @property
+    def is_reference(self) -> bool:
+        return self.manifest.reference == self.name
 
-    def touch(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(self.folder)
-
-
-@dataclass(frozen=True)
-class Capture:
-    """A state file in a slot folder, on its way into the store."""
-
-    state: Path
-    tokens: list[int]
-    manifest: Manifest
-    text: bytes  # tells which snapshots are its earlier turns
-
-
-class SlotFolder:
-    def __init__(self, parent: Path) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=f"slots-{os.getpid()}-", dir=parent))
-        self._lock = os.open(self.path, os.O_RDONLY)
-        self._unlock = weakref.finalize(self, os.close, self._lock)  # a launch may be abandoned
-        with contextlib.suppress(OSError):  # some network file systems have no such locks
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
-
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
-        self._unlock()
+    async def sealed(self) -> None:
+        if self.sealing:
+            await asyncio.wait([self.sealing])
 
 
 class Store:
-    def __init__(self, settings: KvSettings) -> None:
-        self._settings = settings
-        self._root = (settings.folder or cache_folder() / "kv").expanduser().absolute() / "v1"
-        self._snapshots, self._work, self._distrusted = (
-            self._root / name for name in ("snapshots", "work", "distrusted")
-        )
+    """The snapshots of all models. Only the event loop changes the index; threads do the I/O.
 
-    def new_slot_folder(self) -> SlotFolder:
-        for folder in (self._root, self._snapshots, self._work, self._distrusted):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._root.chmod(0o700)
-        return SlotFolder(self._work)
+    `needed` gives the snapshots that must stay whatever the budget says.
+    """
 
-    def snapshots(self, key: str = "") -> list[Snapshot]:
-        """Newest first. Deletes those that have expired or lost their manifest."""
-        found = []
-        for folder in self._snapshots.glob(f"{key}*"):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValidationError):
-                manifest = Manifest.model_validate_json((folder / "manifest").read_bytes())
-                if self._is_fresh(used := folder.stat().st_mtime):
-                    found.append(Snapshot(folder, manifest, used))
-                    continue
-            shutil.rmtree(folder, ignore_errors=True)
+    def __init__(
+        self, settings: KvSettings, folder: Path, needed: Callable[[], Iterable[Snapshot]]
+    ) -> None:
+        self.settings = settings
+        self.weights_bytes: dict[str, int] = {}  # of the models that have been loaded
+        self._folder = folder
+        self._needed = needed
+        self._snapshots: dict[str, Snapshot] = {}
+        self._losses: deque[tuple[str, Prompt, str]] = deque(maxlen=64)
+        self._promised_bytes = 0
+        self.tasks = BackgroundTasks()
+
+    def __contains__(self, snapshot: Snapshot | None) -> bool:
+        return snapshot is not None and snapshot.name in self._snapshots
+
+    @property
+    def size(self) -> int:
+        return _total(self._snapshots.values())
+
+    def of_model(self, model: str) -> list[Snapshot]:
+        """Return the model's snapshots, the last used first."""
+        found = [s for s in self._snapshots.values() if s.manifest.model == model]
         return sorted(found, key=lambda snapshot: -snapshot.used)
 
-    def make_room(self, wanted: int) -> int:
-        """Returns the most that new snapshots may take."""
-        if self._spare() < wanted <= self._spare() + self.tidy():
-            self.tidy(wanted)
-        return min(self._settings.budget, self._spare())
+    def move_to(self, folder: Path) -> None:
+        """Use another folder from now on, and empty the present one."""
+        if folder != self._folder:
+            self.discard(list(self._snapshots.values()))
+            self._in_background(shutil.rmtree, self._snapshot_folder, True)
+            self._folder = folder
 
-    def commit(self, key: str, capture: Capture, used: float) -> None:
-        if capture.manifest.size > self._settings.budget:
-            return
-        # There is no fsync: what a power cut damages fails its checksum.
-        folder = Path(tempfile.mkdtemp(dir=capture.state.parent))
-        capture.state.rename(folder / "state")
-        (folder / "tokens").write_bytes(array("i", capture.tokens))
-        (folder / "manifest").write_text(capture.manifest.model_dump_json())
-        for file in folder.iterdir():
-            file.chmod(0o600)
-        name = f"{key}-{_checksum(folder, threading.Event())}"
-        os.utime(folder, (used, used))
-        self.forget(key, capture.text)
-        folder.rename(self._snapshots / name)
-        for snapshot in self.snapshots(key)[MOST_CONVERSATIONS:]:
-            snapshot.discard()
+    def create_slot_folder(self) -> Path:
+        """Return a new folder for a backend's --slot-save-path. Blocks."""
+        folder = self._folder / _FORMAT / "slots" / uuid.uuid4().hex
+        self._create_root()
+        folder.mkdir(0o700, parents=True)
+        return folder
 
-    def forget(self, key: str, text: bytes) -> None:
-        """Deletes the earlier turns of a conversation."""
-        for snapshot in self.snapshots(key):
-            if snapshot.manifest.mark.begins(text):
-                snapshot.discard()
+    def create_state_file(self) -> Path:
+        """Return an empty file that only this user can read, for a backend to save to. Blocks."""
+        self._create_root()
+        self._snapshot_folder.mkdir(0o700, exist_ok=True)
+        path = self._snapshot_folder / f"{uuid.uuid4().hex}.state"
+        path.touch(0o600)
+        return path
 
-    def distrust(self, identity: str) -> None:
-        (self._distrusted / identity).touch(0o600)
+    async def refusal(self, kept_bytes: int, written_bytes: int) -> str | None:
+        """Make room on the disk for a save, or return why there is none."""
+        spare = self._droppable()
+        if kept_bytes > self.settings.budget:
+            return "it is larger than kv_cache.budget"
+        if kept_bytes > self.settings.budget - self.size + _total(spare):
+            return "kv_cache.budget has no room for it beside what waiting requests need"
+        lacking = written_bytes + self._promised_bytes - await in_thread(self._free_bytes)
+        if lacking > _total(spare):
+            return "the disk has no room for it"
+        if lacking > 0:
+            await asyncio.wait([self._drop(spare, lacking, "to keep the disk from filling")])
+        return None
 
-    def distrusts(self, identity: str) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return self._is_fresh((self._distrusted / identity).stat().st_mtime)
-        return False
+    @contextlib.contextmanager
+    def promise(self, size: int) -> Iterator[None]:
+        """Count a save in progress against the free space that other saves see."""
+        self._promised_bytes += size
+        try:
+            yield
+        finally:
+            self._promised_bytes -= size
 
-    def tidy(self, wanted: int = 0) -> int:
-        """Returns the bytes that remain."""
-        for folder in self._work.glob("*"):
-            with contextlib.suppress(OSError):
-                if time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
-                    _remove_unless_locked(folder)
-        if not (snapshots := self.snapshots()):
-            return 0
-        held = sum(snapshot.manifest.size for snapshot in snapshots)
-        allowed, kept = min(self._settings.budget, held + self._spare() - wanted), 0
+    def add(self, path: Path, manifest: Manifest) -> Snapshot:
+        """Take in a state that a backend has saved, and trim and checksum it in the background."""
+        snapshot = self._snapshots[path.stem] = Snapshot(path, manifest)
+        snapshot.sealing = self.tasks.start(self._seal(snapshot))
+        return snapshot
+
+    def discard(self, snapshots: Collection[Snapshot], why: str = "") -> asyncio.Task[None]:
+        """Delete snapshots. `why` will explain the miss if their conversations come back."""
         for snapshot in snapshots:
-            if kept + snapshot.manifest.size <= allowed:
-                kept += snapshot.manifest.size
+            self._snapshots.pop(snapshot.name, None)
+            if why:
+                self.note_loss(snapshot.manifest.model, snapshot.manifest.contents.prompt, why)
+        return self._in_background(_delete, [snapshot.path for snapshot in snapshots])
+
+    def delete_file(self, state: Path) -> None:
+        """Delete a file from `create_state_file` that is not going to be added."""
+        self._in_background(_delete, [state])
+
+    def note_use(self, snapshot: Snapshot) -> None:
+        snapshot.used = time.time()
+        self._in_background(os.utime, snapshot.path.with_suffix(".json"))
+        self._spare_page_cache(snapshot)
+
+    def note_loss(self, model: str, prompt: Prompt, why: str) -> None:
+        self._losses.appendleft((model, prompt, why))
+
+    def loss(self, model: str, prompt: Prompt) -> str | None:
+        """Return why the store lacks the turn before this prompt, if it knows."""
+        found = (why for m, lost, why in self._losses if m == model and prompt.follows(lost))
+        return next(found, None)
+
+    async def refresh(self) -> None:
+        """Bring the index in line with the folder, and apply the expiry and the budget."""
+        folder, known = self._folder, dict(self._snapshots)
+        sealed = [s for s in known.values() if not s.sealing or s.sealing.done()]
+        used, new = await in_thread(_scan, folder, known.keys())
+        if folder != self._folder:
+            return
+        for snapshot in sealed:
+            if snapshot.name in used:
+                snapshot.used = max(snapshot.used, used[snapshot.name])
             else:
-                snapshot.discard()
-        return kept
+                self._snapshots.pop(snapshot.name, None)
+        self._snapshots = {snapshot.name: snapshot for snapshot in new} | self._snapshots
+        oldest = time.time() - self.settings.expiry
+        if expired := [snapshot for snapshot in self._droppable() if snapshot.used < oldest]:
+            self.discard(expired, "its snapshot had expired")
+        self._keep_budget()
 
-    def _is_fresh(self, used: float) -> bool:
-        return time.time() - used < self._settings.expiry
+    @property
+    def _snapshot_folder(self) -> Path:
+        return self._folder / _FORMAT / "snapshots"
 
-    def _spare(self) -> int:
-        """Free space, less a reserve for everything else on the disk."""
-        disk = shutil.disk_usage(self._root)
+    def _create_root(self) -> None:
+        root = self._folder / _FORMAT
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        root.chmod(0o700)
+
+    def _free_bytes(self) -> int:
+        """Return the free space, less a reserve for everything else on the disk. Blocks."""
+        self._create_root()
+        disk = shutil.disk_usage(self._folder)
         return disk.free - min(GIB, disk.total // 20)
 
+    def _droppable(self) -> list[Snapshot]:
+        """Return the snapshots that nothing needs, the longest unused first."""
+        needed = set(self._needed())
+        vouching = {s.manifest.reference for s in self._snapshots.values() if not s.is_reference}
+        spare = [s for s in self._snapshots.values() if s not in needed and s.name not in vouching]
+        return sorted(spare, key=lambda snapshot: snapshot.used)
 
-def _remove_unless_locked(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+    def _keep_budget(self) -> None:
+        if (excess := self.size - self.settings.budget) > 0:
+            self._drop(self._droppable(), excess, "to stay within kv_cache.budget")
+
+    def _drop(self, spare: list[Snapshot], amount: int, why: str) -> asyncio.Task[None]:
+        dropped: list[Snapshot] = []
+        for snapshot in spare:
+            if amount > 0:
+                log.info("%s: deleting a KV snapshot %s", snapshot.manifest.model, why)
+                dropped.append(snapshot)
+                amount -= snapshot.manifest.size
+        return self.discard(dropped, f"its snapshot was deleted {why}")
+
+    async def _seal(self, snapshot: Snapshot) -> None:
+        try:
+            snapshot.manifest = await in_thread(_seal, snapshot.path, snapshot.manifest)
+        except OSError as error:
+            if snapshot in self:
+                log.warning("%s: cannot store a KV snapshot: %s", snapshot.manifest.model, error)
+            self._snapshots.pop(snapshot.name, None)
+        if snapshot not in self:  # it failed, or was discarded meanwhile
+            self.discard([snapshot])
+            return
+        needed = set(self._needed())
+        others = self.of_model(snapshot.manifest.model)
+        self.discard([s for s in others if s not in needed and _supersedes(snapshot, s)])
+        self._keep_budget()
+        if snapshot in self and snapshot not in needed:
+            self._spare_page_cache(snapshot)
+
+    def _spare_page_cache(self, snapshot: Snapshot) -> None:
+        """Drop a snapshot from the page cache, unless that has room for all weights as well."""
+        wanted = self.size + sum(self.weights_bytes.values())
+
+        def drop() -> None:
+            if wanted > procfs.system_memory()["MemAvailable"]:
+                slot_file.drop_from_page_cache(snapshot.path)
+
+        # Nothing waits for this, not even a shutdown: it may take as long as writing the file.
+        in_thread(drop).add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def _in_background(self, job: Callable[..., object], *arguments: object) -> asyncio.Task[None]:
+        async def run() -> None:
+            try:
+                await in_thread(job, *arguments)
+            except FileNotFoundError:
+                pass  # the user or another proxy may delete snapshots at any time
+            except OSError as error:
+                log.warning("cannot change the KV cache's folder: %s", error)
+
+        return self.tasks.start(run())
+
+
+def _total(snapshots: Iterable[Snapshot]) -> int:
+    return sum(snapshot.manifest.size for snapshot in snapshots)
+
+
+def _supersedes(new: Snapshot, old: Snapshot) -> bool:
+    """Return whether `old` is an earlier turn of the conversation in `new`."""
+    prompt, earlier = new.manifest.contents.prompt, old.manifest.contents.prompt
+    is_older = old is not new and old.manifest.created <= new.manifest.created
+    is_comparable = old.manifest.reference == new.manifest.reference
+    return is_older and is_comparable and earlier.is_earlier_turn_of(prompt)
+
+
+def _seal(path: Path, manifest: Manifest) -> Manifest:
+    """Trim a state, and write its manifest."""
+    contents, trimmed = manifest.contents, slot_file.Trimmed()
+    if contents.checkpoints is not None:
+        # A reference is only ever continued, never rewound.
+        choose = (lambda _: set()) if manifest.prediction else contents.useful_checkpoints
+        trimmed = slot_file.trim(path, choose)
+        contents = replace(contents, checkpoints=trimmed.checkpoints)
+    size = manifest.size - trimmed.dropped_bytes
+    sealed = manifest.model_copy(
+        update={
+            "contents": contents,
+            "size": size,
+            "checksum": slot_file.checksum(path),
+            "checkpoint_bytes": trimmed.checkpoint_bytes,
+            "state_bytes": size - trimmed.kept_bytes,
+            "dropped_bytes": trimmed.dropped_bytes,
+            "moved_bytes": trimmed.moved_bytes,
+        }
+    )
+    unfinished = path.with_suffix(".part")
+    unfinished.touch(0o600)
+    unfinished.write_text(sealed.model_dump_json())
+    unfinished.rename(path.with_suffix(".json"))
+    return sealed
+
+
+def _delete(states: list[Path]) -> None:
+    for state in states:
+        state.with_suffix(".json").unlink(missing_ok=True)
+        state.unlink(missing_ok=True)
+
+
+def _scan(folder: Path, known: Collection[str]) -> tuple[dict[str, float], list[Snapshot]]:
+    """Return when each snapshot was last used, and those not `known`. Deletes what is of no use."""
+    shutil.rmtree(folder / _FORMER_FORMAT, ignore_errors=True)
+    for slot_folder in (folder / _FORMAT).glob("slots/*"):
+        with contextlib.suppress(OSError):
+            if time.time() - slot_folder.stat().st_mtime > _ABANDONED_SLOT_FOLDER_SECONDS:
+                shutil.rmtree(slot_folder)
+    used, new = {}, []
+    for path in (folder / _FORMAT).glob("snapshots/*"):
+        with contextlib.suppress(FileNotFoundError):
+            modified, state = path.stat().st_mtime, path.with_suffix(".state")
+            if path.suffix != ".json":
+                is_abandoned = time.time() - modified > _ABANDONED_SECONDS
+                if is_abandoned and not path.with_suffix(".json").exists():
+                    path.unlink()
+            elif path.stem in known and state.exists():
+                used[path.stem] = modified
+            elif state.exists() and (manifest := _read_manifest(path)):
+                new.append(Snapshot(state, manifest, modified))
+            else:
+                _delete([state])
+    return used, new
+
+
+def _read_manifest(path: Path) -> Manifest | None:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder)
-    finally:
-        os.close(descriptor)
-
-
-def _checksum(folder: Path, cancelled: threading.Event) -> str:
-    checksum, buffer = xxhash.xxh3_128(), memoryview(bytearray(MIB))
-    for name in ("manifest", "tokens", "state"):
-        with (folder / name).open("rb", buffering=0) as file:
-            while not cancelled.is_set() and (length := file.readinto(buffer)):
-                checksum.update(buffer[:length])
-    return checksum.hexdigest()
+        return Manifest.model_validate_json(path.read_bytes())
+    except ValidationError:
+        log.warning("deleting the KV snapshot %s, whose manifest is damaged", path.stem)
+        return None

@@ -1,0 +1,123 @@
+"""The proxy's picture of what one backend holds, in its slots and in its RAM cache.
+
+llama-server does not tell what its RAM cache holds, so this follows the server's own rules: a
+conversation that leaves a slot is parked there, and the oldest make room. Where the picture is
+wrong, a prompt is prefilled again.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from proxy.kv.calls import SlotStatus
+from proxy.kv.contents import Contents
+from proxy.kv.prompt import Prompt
+
+_USABLE_RAM = 0.9  # sizes are estimates
+_MOST_ENTRIES = 256
+_DORMANT_SECONDS = 600  # a parked conversation then gives way to others, even if it is unsaved
+_DRAFTED_TOKENS = 64  # speculation may leave some tokens beyond the reply in a slot
+TAKEN_SHARE = 0.25  # the server cuts a parked conversation down for a prompt that shares as much
+
+
+@dataclass(eq=False)
+class Held:
+    """A conversation that a backend holds."""
+
+    contents: Contents
+    # The route and body that would call it back from the RAM cache. None once it has been saved.
+    request: tuple[str, bytes] | None
+    is_savable: bool = True
+    is_exact: bool = True  # False after a reply that broke off, until /slots has been read
+    is_copied: bool = False  # the server has put a copy of it into the RAM cache
+
+    def is_about(self, tokens: int) -> bool:
+        """Return whether a slot with that many tokens can be the one that holds this."""
+        return abs(tokens - self.contents.tokens) <= _DRAFTED_TOKENS
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of a backend's slots."""
+
+    id: int
+    held: Held | None = None
+    is_taken: bool = False  # the proxy has given it to a request
+    is_processing: bool = False  # as /slots last said
+    used: float = 0
+
+    def agrees_with(self, status: SlotStatus) -> bool:
+        """Check what it is believed to hold against /slots, and fill in what was not known."""
+        held, tokens = self.held, status.tokens
+        if held is None or tokens is None:
+            return True
+        if held.is_exact:
+            return held.is_about(tokens) and not status.is_processing
+        held.contents = replace(held.contents, tokens=tokens)
+        held.is_exact = not status.is_processing
+        return tokens > 1
+
+
+@dataclass(eq=False)
+class _Entry:
+    """Something in the RAM cache. `held` is None for what only takes up room."""
+
+    size: int
+    held: Held | None
+    is_unsaved: bool
+    since: float = field(default_factory=time.monotonic)
+
+
+class RamCache:
+    """What the server's --cache-ram is believed to hold, oldest first."""
+
+    def __init__(self, capacity: float) -> None:
+        self._capacity = _USABLE_RAM * capacity
+        self._entries: list[_Entry] = []
+
+    @property
+    def parked(self) -> list[Held]:
+        return [entry.held for entry in self._entries if entry.held]
+
+    def fits(self, size: int) -> bool:
+        return 0 < size <= self._capacity
+
+    def would_lose(self, size: int, wanted: Held | None) -> bool:
+        """Return whether `size` more bytes would push out `wanted`, or recent unsaved work."""
+        recent = time.monotonic() - _DORMANT_SECONDS
+        lost = [entry for entry in self._entries[: self._pushed_out(size)] if entry.held]
+        return any(e.held is wanted or (e.is_unsaved and e.since > recent) for e in lost)
+
+    def add(self, size: int, held: Held | None = None, is_unsaved: bool = False) -> None:
+        del self._entries[: self._pushed_out(size)]
+        if self.fits(size):
+            self._entries.append(_Entry(size, held, is_unsaved))
+            del self._entries[:-_MOST_ENTRIES]
+
+    def remove(self, held: Held) -> None:
+        self._entries = [entry for entry in self._entries if entry.held is not held]
+
+    def note_lookup(self, prompt: Prompt) -> None:
+        """Forget the conversation that the server will take out, and cut down, for a prompt."""
+
+        def share(held: Held) -> float:
+            return held.contents.shared_tokens(prompt) / max(1, held.contents.tokens)
+
+        if (best := max(self.parked, key=share, default=None)) and share(best) >= TAKEN_SHARE:
+            self.remove(best)
+
+    def distrust(self) -> None:
+        """Count on half as much from now on, since something believed to be there was not."""
+        self._capacity /= 2
+        self.add(0)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _pushed_out(self, size: int) -> int:
+        """Return how many of the oldest entries would have to go."""
+        excess = size + sum(entry.size for entry in self._entries) - self._capacity
+        for count, entry in enumerate(self._entries):
+            if excess <= 0:
+                return count
+            excess -= entry.size
+        return len(self._entries)

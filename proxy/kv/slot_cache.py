@@ -1,0 +1,229 @@
+"""Gets a slot of one backend ready for each request, and saves what would otherwise be lost."""
+
+import asyncio
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from proxy.concurrency import BackgroundTasks, in_thread
+from proxy.errors import BackendError, DealerError
+from proxy.kv.calls import SlotCalls
+from proxy.kv.contents import Contents
+from proxy.kv.model_cache import ModelCache
+from proxy.kv.occupancy import Held
+from proxy.kv.prompt import Prompt, head_only, prefill_only, with_fields
+from proxy.kv.server import examine
+from proxy.kv.slot_keeper import SlotKeeper, Visit
+from proxy.kv.store import Snapshot
+from proxy.kv.transfers import RestoreError, Transfers, UnfitServerError
+from proxy.llama.client import BackendClient
+from proxy.records import Usage
+
+log = logging.getLogger("dealer")
+
+IDLE_SECONDS = 5.0
+_SLEEP_MARGIN_SECONDS = 5.0
+
+
+class SlotCache:
+    """The KV store's side of one backend, from before its launch until its process has gone.
+
+    It decides when the SlotKeeper works, one job at a time, and keeps that work's faults from
+    reaching requests.
+    """
+
+    def __init__(self, model: ModelCache, group: str, slot_folder: Path) -> None:
+        self.model = model
+        self.costs = model.costs[group]
+        self.slot_folder = slot_folder
+        self.is_closed = False
+        self._launched_ns = time.time_ns()
+        self._tasks = BackgroundTasks()
+        self._starting: asyncio.Task[None] | None = None
+        self._keeper: SlotKeeper | None = None  # None until it has started, and if it is unfit
+        self._visits: set[Visit] = set()
+        self._lock = asyncio.Lock()
+        self._head_lock = asyncio.Lock()
+        self._timers: list[asyncio.TimerHandle] = []
+
+    @property
+    def reference(self) -> Snapshot | None:
+        return self._keeper.transfers.reference if self._keeper else None
+
+    def reusable(self, prompt: Prompt) -> int:
+        """Estimate how many of a prompt's tokens the backend holds now."""
+        contents = self._keeper.best_contents(prompt) if self._keeper else None
+        return contents.reusable(prompt) if contents else 0
+
+    async def start(self, client: BackendClient) -> None:
+        """Begin to examine a healthy backend: now, before anybody can replace its files."""
+        self._starting = self._tasks.start(self._examine(SlotCalls(client)))
+
+    async def save_all(self) -> None:
+        """Save what is worth it before a planned stop. Never raises for a backend's fault."""
+        self._cancel_timers()
+        await self._save_idle(is_last_chance=True)
+
+    async def close(self) -> None:
+        self.is_closed, self._keeper = True, None
+        self._cancel_timers()
+        self._tasks.cancel()
+        await self._tasks.wait()
+        await in_thread(shutil.rmtree, self.slot_folder, True)
+
+    async def enter(self, visit: Visit) -> bytes:
+        """Get a slot ready, and return the body to send. `leave` must follow, come what may.
+
+        Raises RestoreError.
+        """
+        self._cancel_timers()
+        self._visits.add(visit)
+        is_long = self.model.is_long(visit.prompt)
+        if is_long and self._starting:
+            await asyncio.wait([self._starting])
+        keeper = self._keeper
+        if keeper and self.model.is_enabled and (is_long or keeper.is_in_use):
+            await self._arrange(keeper, visit)
+        elif keeper:
+            keeper.note_untracked_request()
+        if visit.slot is None or keeper is None or keeper.server.slot_count == 1:
+            return visit.body
+        return with_fields(visit.body, {"id_slot": visit.slot.id})
+
+    def leave(self, visit: Visit, usage: Usage | None) -> None:
+        """Note that a request has ended, with `usage` if it ended well."""
+        self._visits.discard(visit)
+        visit.is_over = True
+        if usage:
+            self.costs.learn_prefill(usage)
+        if keeper := self._keeper:
+            keeper.release(visit, usage)
+            if not self._visits and keeper.is_in_use:
+                self._start_timers(keeper.server.sleep_seconds)
+
+    async def prefill_head(self, visit: Visit) -> Usage | None:
+        """Give a new system prompt a snapshot of its own, on the way to the request that has it.
+
+        Only now does that cost no second prefill: a window or a recurrent state cannot be cut back
+        to it later. Requests with the same head wait, and then restore it.
+        """
+        head = visit.prompt.head()
+        if self.model.estimate_tokens(head.size) < self.model.store.settings.min_tokens:
+            return None
+        if not await self._lacks_head(visit.prompt):
+            return None
+        async with self._head_lock:
+            if not await self._lacks_head(visit.prompt):
+                return None
+            own = Visit(visit.route, head_only(visit.route, visit.body), head)
+            return await self.prefill_and_save(own)
+
+    async def prefill_and_save(self, visit: Visit) -> Usage | None:
+        """Prefill a prompt and save it at once. Returns None if the prefill failed."""
+        visit.body, usage = prefill_only(visit.body), None
+        try:
+            body = await self.enter(visit)
+            if not (keeper := self._keeper) or visit.slot is None:
+                return None
+            usage = await keeper.calls.prefill(visit.route, body, timeout=None)
+            async with self._lock:
+                self.leave(visit, usage)
+                await keeper.save_now(visit)
+        except RestoreError:
+            raise
+        except (BackendError, OSError) as error:
+            log.warning("%s: a prefill for the KV store failed: %s", self.model.name, error)
+        finally:
+            self.leave(visit, usage)
+        return usage
+
+    async def is_fit(self) -> bool:
+        """Return whether the backend can save and restore, testing it first if need be."""
+        if self._starting:
+            await asyncio.wait([self._starting])
+        if self._keeper and self.model.is_enabled and self.reference not in self.model.store:
+            await self._arrange(self._keeper, None)
+        return self.model.is_enabled and self.reference in self.model.store
+
+    async def _lacks_head(self, prompt: Prompt) -> bool:
+        """Return whether a prompt's head is going to be prefilled, and is worth a snapshot."""
+        model, head = self.model, prompt.head()
+        if not (model.can_prefill_heads and await self.is_fit() and (keeper := self._keeper)):
+            return False
+        snapshot = keeper.transfers.best_snapshot(prompt)
+        sources = filter(
+            None, (keeper.best_contents(prompt), snapshot and snapshot.manifest.contents)
+        )
+        if any(contents.covers(head, prompt) for contents in sources):
+            return False
+        contents = Contents(head, model.estimate_tokens(head.size))
+        return await keeper.transfers.is_worth_saving(Held(contents, None), is_last_chance=True)
+
+    async def _examine(self, calls: SlotCalls) -> None:
+        try:
+            props = await calls.props()
+            adapters = await calls.adapters()
+            server = await in_thread(examine, self.slot_folder, self._launched_ns, props, adapters)
+            if why := self.model.why_unfit(server.identity):
+                raise UnfitServerError(why)
+        except (DealerError, OSError) as error:
+            self._turn_off(error)
+            return
+        self.model.store.weights_bytes[self.model.name] = server.weights_bytes
+        transfers = Transfers(self.model, server, calls, self.costs, self.slot_folder)
+        self._keeper = SlotKeeper(self.model, server, calls, transfers, self.costs)
+
+    async def _arrange(self, keeper: SlotKeeper, visit: Visit | None) -> None:
+        """Run the keeper for a request, or else just its prediction check.
+
+        It runs as a task, since a restore must end with its checksum even if the client has left.
+        """
+        work = self._tasks.start(self._run_keeper(keeper, visit))
+        await asyncio.wait([work])
+        if not work.cancelled() and (failure := work.result()):
+            raise failure
+
+    async def _run_keeper(self, keeper: SlotKeeper, visit: Visit | None) -> RestoreError | None:
+        async with self._lock:
+            try:
+                if self._keeper and not (visit and visit.is_over):
+                    await (keeper.arrange(visit) if visit else keeper.adopt_reference())
+            except RestoreError as error:
+                self._keeper = None
+                return error
+            except UnfitServerError as error:
+                self._turn_off(error)
+            except (BackendError, OSError) as error:
+                if self.reference is None:
+                    self._turn_off(error)
+                else:
+                    log.warning("%s: cannot get a slot ready: %s", self.model.name, error)
+        return None
+
+    async def _save_idle(self, is_last_chance: bool) -> None:
+        async with self._lock:
+            try:
+                if self._keeper and self.model.is_enabled:
+                    await self._keeper.save_idle(is_last_chance)
+            except (BackendError, OSError) as error:
+                log.warning("%s: cannot save its KV cache: %s", self.model.name, error)
+
+    def _start_timers(self, sleep_seconds: int | None) -> None:
+        def save(is_last_chance: bool) -> None:
+            self._tasks.start(self._save_idle(is_last_chance))
+
+        self._cancel_timers()
+        loop = asyncio.get_running_loop()
+        self._timers.append(loop.call_later(IDLE_SECONDS, save, False))
+        if sleep_seconds:
+            delay = max(sleep_seconds / 3, sleep_seconds - _SLEEP_MARGIN_SECONDS)
+            self._timers.append(loop.call_later(delay, save, True))
+
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+
+    def _turn_off(self, error: Exception) -> None:
+        self._keeper = None
+        self.model.warn_once(f"its KV cache is not kept: {error}")

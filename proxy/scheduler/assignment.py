@@ -187,7 +187,8 @@ class Assignment:
         if texts := _refusals(state.holds_on(hold.cards)):
             refusal, message = Refusal.HELD, texts[0]
         elif pinned := pinned_among(state, backends):
-            refusal, message = Refusal.PINNED, f"pinned {explain.who_has_what(pinned)}"
+            refusal = Refusal.PINNED
+            message = f"pinned {explain.who_has_what(pinned)}; unload it, or use other cards"
         elif deadline <= state.now:
             refusal, message = Refusal.DEADLINE, explain.hold_overdue(state, hold)
         else:

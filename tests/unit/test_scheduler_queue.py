@@ -215,6 +215,7 @@ def test_requests_and_other_sweeps_wait_for_a_sweep():
     rig = Rig(chat="0", pin=("1", {"pinned": True}))
     rig.load("pin")
     assert rig.hold("blocked", "01") == ["refuse blocked: pinned"]
+    assert rig.messages["blocked"] == "pinned pin holds 1; unload it, or use other cards"
     assert rig.hold("first", "0") == ["grant first"]
     assert rig.hold("second", "0") == []
     assert rig.request("a", "chat") == []

@@ -9,10 +9,11 @@ from typing import Any
 from aiohttp import web
 
 from proxy.api.bodies import BodyReader, model_named_in
+from proxy.api.relay import Relay
 from proxy.api.responses import Route, json_lines
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Model
-from proxy.errors import ApiError
+from proxy.errors import ApiError, cancelled
 from proxy.scheduler.view import ModelState
 
 Steps = AsyncIterator[dict[str, Any]]
@@ -25,10 +26,15 @@ class ActionRoutes:
     """What the operator does to models. Hanging up calls nothing off."""
 
     def __init__(
-        self, catalog: Callable[[], Catalog], dispatcher: Dispatcher, bodies: BodyReader
+        self,
+        catalog: Callable[[], Catalog],
+        dispatcher: Dispatcher,
+        relay: Relay,
+        bodies: BodyReader,
     ) -> None:
         self._catalog = catalog
         self._dispatcher = dispatcher
+        self._relay = relay
         self._bodies = bodies
 
     def routes(self) -> list[Route]:
@@ -51,6 +57,7 @@ class ActionRoutes:
                     "model": name,
                     "cards": loading.cards,
                     "seconds": loading.seconds,
+                    "progress": self._dispatcher.backend(loading.id).load_progress,
                     "expected_seconds": view.load_seconds,
                 }
             elif view.wait:
@@ -73,7 +80,11 @@ class ActionRoutes:
             models = list(catalog.models.values())
         else:
             models = [target.model for target in catalog.resolve(model_named_in(body))]
-        return await json_lines(request, self._unloading(self._dispatcher.unload(models)))
+        names = self._dispatcher.unload(models)
+        if body.get("force") is True:
+            error = cancelled("the operator ended this reply, and unloaded its model")
+            self._relay.interrupt_where(lambda info: info.model in names, error)
+        return await json_lines(request, self._unloading(names))
 
     async def _unloading(self, names: list[str]) -> Steps:
         """Follow the models' present backends only, since a request may bring a model back."""

@@ -9,9 +9,11 @@ from proxy.api.access import add_cors_headers, check_access, preflight_response
 from proxy.api.actions import ActionRoutes
 from proxy.api.bodies import BodyReader
 from proxy.api.chat_page import ChatPageRoutes
+from proxy.api.holds import HoldRoutes
 from proxy.api.inference import InferenceRoutes
 from proxy.api.models import ModelRoutes
 from proxy.api.relay import Relay
+from proxy.api.requests import RequestRoutes
 from proxy.api.responses import Access, Route, error_response, json_response
 from proxy.api.resumable import ResumableStreams
 from proxy.api.routing import loggable
@@ -58,15 +60,18 @@ class HttpApi:
         streams = ResumableStreams(bodies)
         self.relay = relay = Relay(catalog, dispatcher, kv, streams, observers, next_request_id)
         inference = InferenceRoutes(catalog, dispatcher, relay, bodies)
+        holds = HoldRoutes(catalog, dispatcher, relay, bodies)
         metadata = MetadataCache(reports)
         routes = [
             *inference.routes(),
             *streams.routes(),
             *ModelRoutes(catalog, dispatcher, metadata, bodies, inference.get_by_query).routes(),
             *StatusRoutes(
-                catalog, config_problem, dispatcher, relay, kv, sampler, history, logs
+                catalog, config_problem, dispatcher, relay, holds, kv, sampler, history, logs
             ).routes(),
-            *ActionRoutes(catalog, dispatcher, bodies).routes(),
+            *ActionRoutes(catalog, dispatcher, relay, bodies).routes(),
+            *RequestRoutes(dispatcher, relay, history).routes(),
+            *holds.routes(),
             *SweepHoldRoutes(catalog, dispatcher, gate, bodies).routes(),
             *_monitoring_routes(scrape),
             *status_page_routes(),
@@ -74,6 +79,7 @@ class HttpApi:
         ]
         self.application = web.Application(middlewares=[self._guard])
         self.application.on_response_prepare.append(self._add_cors_headers)
+        self.application.on_startup.append(holds.restore)
         self._access: dict[web.AbstractRoute, Access] = {}
         for route in routes:
             for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):

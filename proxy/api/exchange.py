@@ -62,6 +62,7 @@ class Exchange:
         self.work = Work(self._on_hang, takes_slot=call.takes_slot)
         self.sent_at: float | None = None
         self.first_token_at: float | None = None
+        self.prompt_tokens: int | None = None  # counted only while somebody watches its prefill
         self._request = request
         self._turn = turn
         self._dispatcher = dispatcher
@@ -328,7 +329,7 @@ class Exchange:
         await self.reply.fail(error)
 
     async def _settle(self, outcome: Outcome, failure: ApiError | None) -> RequestRecord:
-        """Work out the request's usage and return its record, while the backend is leased."""
+        """Work out the usage and return the record, while the backend is still leased."""
         now, backend, call = time.monotonic(), self.backend, self.call
         if self.reply.watcher and self._status == 200:
             self._usage = self.reply.watcher.usage()

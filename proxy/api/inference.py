@@ -87,7 +87,8 @@ class InferenceRoutes:
         size = len(body)
         try:
             call = make_call(request, body)
-            del body  # a rewritten body must not be held twice
+            call.sent_body = body
+            del body  # a rewritten body must not be held twice while its request waits
             return await self._relay.serve(request, call)
         finally:
             self._bodies.release(size)

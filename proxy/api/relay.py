@@ -9,6 +9,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from proxy.api.access import describe_client
+from proxy.api.captures import Capture, Captures
 from proxy.api.exchange import Exchange
 from proxy.api.resumable import ResumableStreams
 from proxy.api.routing import Call, loggable
@@ -17,7 +18,7 @@ from proxy.catalog.models import Catalog
 from proxy.concurrency import BackgroundTasks
 from proxy.errors import ApiError
 from proxy.kv.manager import KvManager
-from proxy.records import Observers, RequestRecord
+from proxy.records import BackendInfo, Observers, RequestRecord
 
 
 class Relay:
@@ -33,6 +34,7 @@ class Relay:
         next_request_id: Callable[[], int],
     ) -> None:
         self.exchanges: dict[int, Exchange] = {}  # by request id, oldest first
+        self.captures = Captures(lambda: catalog().config.capture)
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._kv = kv
@@ -54,7 +56,8 @@ class Relay:
             turn = self._kv.begin_turn(
                 request_id, call.model, call.generates, call.fields, call.body
             )
-        call.fields = None  # it is several times the size of the body
+        self.captures.add(Capture(request_id, call.model.name, call.sent_body or b"", call.body))
+        call.fields = call.sent_body = None  # together they are several times the body's size
         timeouts = self._catalog().config.timeouts
         exchange = kind(request_id, request, call, turn, self._dispatcher, self._streams, timeouts)
         self.exchanges[request_id] = exchange
@@ -92,6 +95,12 @@ class Relay:
     def interrupt_all(self, error: ApiError) -> None:
         for exchange in self.exchanges.values():
             exchange.interrupt(error)
+
+    def interrupt_where(self, is_meant: Callable[[BackendInfo], bool], error: ApiError) -> None:
+        """End the replies in progress on some backends."""
+        for exchange in self.exchanges.values():
+            if exchange.backend and is_meant(exchange.backend.info):
+                exchange.interrupt(error)
 
     async def _run(self, exchange: Exchange) -> None:
         try:

@@ -11,6 +11,7 @@ from aiohttp import web
 from proxy.errors import ApiError
 
 UNBUFFERED = {"X-Accel-Buffering": "no", "Cache-Control": "no-cache"}
+_WORTH_COMPRESSING = 16 << 10
 
 
 class Access(IntEnum):
@@ -35,6 +36,14 @@ def json_response(
 ) -> web.Response:
     body = orjson.dumps(value)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def uncached_json(value: object) -> web.Response:
+    """Return an answer for a reader that polls, compressed if it is large."""
+    response = json_response(value, headers={"Cache-Control": "no-store"})
+    if (response.content_length or 0) > _WORTH_COMPRESSING:
+        response.enable_compression()
+    return response
 
 
 def error_response(error: ApiError) -> web.Response:

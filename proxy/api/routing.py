@@ -55,6 +55,7 @@ class Call:
     body: bytes
     generates: str | None = None  # its value in GENERATING_ROUTES
     fields: dict[str, Any] | None = None  # the parsed body, until the KV cache has hashed it
+    sent_body: bytes | None = None  # the client's own, until it has been captured
     content_type: str | None = None  # None keeps the client's
     streams: bool = False
     takes_slot: bool = False
@@ -136,11 +137,11 @@ def _priority(request: web.Request, target: Target, usual: Priority = Priority.N
         Priority[asked.upper()] if asked else None,
         Priority.LOW if request.headers.get("X-Dealer-Task") else None,
         target.priority,
-        key.priority if key else None,
+        key.priority if key and "priority" in key.model_fields_set else None,
     )
     priority = next((priority for priority in stated if priority is not None), usual)
     if key and key.role == "use":
-        return min(priority, Priority.NORMAL if key.priority is None else key.priority)
+        return min(priority, key.priority)
     return priority
 
 

@@ -1,6 +1,7 @@
 """What can be read under /api. Readers poll, so nothing is kept or queued for any of them."""
 
 import re
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,27 +9,24 @@ from typing import Any
 
 from aiohttp import web
 
+from proxy.api.holds import HoldRoutes
 from proxy.api.relay import Relay
-from proxy.api.responses import Route, json_response
+from proxy.api.requests import describe_ended
+from proxy.api.responses import Route, uncached_json
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Model
 from proxy.errors import bad_request
 from proxy.gpu.card import CardReading
 from proxy.gpu.sampler import Sampler
 from proxy.kv.manager import KvManager
-from proxy.observe.history import Entry, History
+from proxy.observe.history import History
 from proxy.observe.logs import LINES_KEPT, PROXY, LogBuffer
 from proxy.records import Usage
 from proxy.scheduler.view import BackendView, ModelState, ModelView, View
 
 FORMAT = 1
 _JOULES_PER_WATT_HOUR = 3600
-_WORTH_COMPRESSING = 16 << 10
 _WITHOUT_BACKEND = (ModelState.UNLOADED, ModelState.FAILED, ModelState.WAITING)
-_USAGE_FIELDS = (
-    *("prompt_tokens", "cached_tokens", "generated_tokens"),
-    *("prefill_rate", "output_rate", "acceptance", "cache_reuse"),
-)
 
 
 class StatusRoutes:
@@ -40,6 +38,7 @@ class StatusRoutes:
         config_problem: Callable[[], str | None],
         dispatcher: Dispatcher,
         relay: Relay,
+        holds: HoldRoutes,
         kv: KvManager,
         sampler: Sampler,
         history: History,
@@ -49,6 +48,7 @@ class StatusRoutes:
         self._config_problem = config_problem
         self._dispatcher = dispatcher
         self._relay = relay
+        self._holds = holds
         self._kv = kv
         self._sampler = sampler
         self._history = history
@@ -66,7 +66,7 @@ class StatusRoutes:
         owners = _owners_by_card(view)
         # After a reload, a card that is no longer configured may still be in use.
         cards = dict.fromkeys([*catalog.cards, *owners])
-        return _uncached(
+        return uncached_json(
             {
                 "format": FORMAT,
                 "now": time.time(),
@@ -76,6 +76,7 @@ class StatusRoutes:
                 "models": [
                     self._model(m, view.models[m.name], rates) for m in catalog.models.values()
                 ],
+                "holds": self._holds.describe(),
                 "waiting": [model.wait for model in view.models.values() if model.wait],
             }
         )
@@ -100,6 +101,11 @@ class StatusRoutes:
             "title": settings.name,
             "aliases": list(settings.aliases),
             "pinned": settings.pinned,
+            "trial": model.trial
+            and {
+                "flags": model.secrets.mask(shlex.join(model.trial.flags)),
+                "ends_at": model.trial.ends_at,
+            },
             "state": "remote" if model.is_remote else view.state,
             "copies": [self._backend(backend, rates) for backend in view.backends],
             "load": self._dispatcher.forecast(model.name) if can_load else None,
@@ -146,10 +152,13 @@ class StatusRoutes:
 
     async def _recent_history(self, request: web.Request) -> web.Response:
         history, after = self._history, _after(request)
-        return _uncached(
+        return uncached_json(
             {
                 "latest": history.latest,
-                "requests": [_request(entry) for entry in history.requests_after(after)],
+                "requests": [
+                    {"number": entry.number} | describe_ended(entry.record)
+                    for entry in history.requests_after(after)
+                ],
                 "spans": history.spans_after(after),
             }
         )
@@ -161,7 +170,7 @@ class StatusRoutes:
             lines = sorted(line for source in sources for line in logs.after(after, source))
         else:
             lines = logs.after(after, None if "all" in request.query else PROXY)
-        return _uncached(
+        return uncached_json(
             {
                 "started": self._history.started,
                 "latest": lines[-1].number if lines else after,
@@ -184,36 +193,7 @@ def _owners_by_card(view: View) -> dict[str, list[dict[str, str]]]:
     return owners
 
 
-def _request(entry: Entry) -> dict[str, Any]:
-    record = entry.record
-    return {
-        "number": entry.number,
-        "id": record.id,
-        "at": record.at,
-        "client": record.client,
-        "model": record.model,
-        "group": record.group,
-        "route": record.route,
-        "outcome": record.outcome,
-        "status": record.status,
-        "error": record.error or None,
-        "cache_miss": record.cache_miss,
-        "seconds": record.seconds,
-        "queue_seconds": record.seconds.queue,
-        "first_token_seconds": record.first_token_seconds,
-        "total_seconds": record.seconds.total,
-        **{name: record.usage and getattr(record.usage, name) for name in _USAGE_FIELDS},
-    }
-
-
 def _after(request: web.Request) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text := request.query.get("after", "0")):
         raise bad_request("`after` must be the `latest` of an earlier answer")
     return int(text)
-
-
-def _uncached(value: object) -> web.Response:
-    response = json_response(value, headers={"Cache-Control": "no-store"})
-    if (response.content_length or 0) > _WORTH_COMPRESSING:
-        response.enable_compression()
-    return response

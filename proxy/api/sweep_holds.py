@@ -15,15 +15,13 @@ from typing import Any
 from aiohttp import web
 
 from proxy.api.bodies import BodyReader
+from proxy.api.holds import known_cards
 from proxy.api.responses import Route, json_lines, json_response
 from proxy.backends.cards import CardGate, TakenCards
 from proxy.backends.dispatcher import Dispatcher, Hold
-from proxy.catalog.inventory import renamings
 from proxy.catalog.models import Catalog
 from proxy.concurrency import BackgroundTasks, in_thread
-from proxy.config.load import suggest
 from proxy.errors import bad_request, not_found, shutting_down
-from proxy.llama.devices import canonical, endpoint
 from proxy.process import procfs
 from proxy.process.guardian import MARK_VARIABLE, Family
 
@@ -145,22 +143,3 @@ async def _is_running(process: Family | None) -> bool:
         return bool(process and await in_thread(process.members))
     except OSError:
         return True  # /proc cannot be read for the moment, so it may be
-
-
-def known_cards(names: object, catalog: Catalog) -> list[str]:
-    """Return the proxy's own names for these cards, or raise a 400."""
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        raise bad_request('"cards" must be a list of card names')
-    same = renamings(catalog.config.same_cards)
-
-    def own_name(name: str) -> str:
-        card = endpoint(canonical(name))
-        return same.get(card, card)
-
-    grouped = (card for group in catalog.config.groups.values() for card in group.cards)
-    known = dict.fromkeys([*catalog.cards, *map(own_name, grouped)])
-    cards = list(dict.fromkeys(own_name(name[:300]) for name in names))
-    for card in cards:
-        if card not in known:
-            raise bad_request(f"the proxy has no card {card!r}; {suggest(card, known)}")
-    return cards

@@ -19,7 +19,8 @@ from tests.support.sweeping import (
 from tests.support.sysfs import four_cards
 
 
-def one_model(dealer, flags="", card="CPU0"):
+def one_model(dealer, flags="", card="none"):
+    """On no card by default, since a load that fails on a card just vacated is tried again."""
     configure(dealer, {"m": {"cmd": backend(dealer, f"--device {card} {flags}")}})
 
 
@@ -102,6 +103,19 @@ def test_it_resumes_where_it_was_interrupted(dealer, number):
     assert [row["status"] for row in rows(dealer)] == ["ok", "ok", "out of memory"]
 
 
+def test_two_sweeps_take_turns_on_a_card(dealer):
+    (hold := dealer.folder / "hold").touch()
+    one_model(dealer, f"--x-hold {hold}", "ROCm0")
+    with sweeping(dealer, f"m {QUICK} --out first") as first:
+        eventually(lambda: dealer.events("completion"), 60)
+        with sweeping(dealer, f"m {QUICK} --out second") as second:
+            assert any("ROCm0 is in use" in line for line in second.stderr)
+            assert len(dealer.events("start")) == 1
+            hold.unlink()
+            finish(second)
+        finish(first)
+
+
 def test_a_large_grid_drops_only_its_clear_losers(dealer):
     one_model(dealer)
     sweep(dealer, "m --rounds 1 --vary --x-speed 40 38 33 31 12 11 10")
@@ -118,11 +132,14 @@ def test_a_drafter_that_remembers_gets_a_new_process_for_each_repeat(dealer):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"),
-    [("--x-room 1600", "out of memory"), ("-c 512 --x-spill 1600", "only 20 of 31 layers")],
+    ("flags", "card", "cause"),
+    [
+        ("--x-room 1600", "none", "out of memory"),
+        ("-c 512 --x-spill 1600", "ROCm0", "only 20 of 31 layers"),
+    ],
 )
-def test_it_finds_the_largest_context(dealer, flags, cause):
-    one_model(dealer, flags, "ROCm0")
+def test_it_finds_the_largest_context(dealer, flags, card, cause):
+    one_model(dealer, flags, card)
     output = sweep(dealer, f"m {QUICK} --max-context 2048")
     assert f"Largest context that fits: 1536 (1792: {cause}" in output
     winner = (results_folder(dealer) / "winner.yaml").read_text()

@@ -86,6 +86,33 @@ def test_a_cpu_variant_has_no_layers_on_a_machine_with_cards(
     assert (row["gpu_layers"], row["total_layers"], row["all_layers_on_gpu"]) == ("0", "7", "no")
 
 
+def test_a_prefill_group_on_rpc_cards(dealer, llama_server, models, rpc_cards):
+    groups = {"solo": {"cards": rpc_cards[:1]}, "pair": {"cards": rpc_cards[2:], "split": "layer"}}
+    groups["other"] = {"cards": rpc_cards[1:2]}
+    prefill = {"groups": ["other", {"group": "pair", "args": "-ctk bf16"}], "min_tokens": 200}
+    command = f"{llama_server} -m {models}/tiny-qwen35.gguf -c 512 -t 1 --no-warmup"
+    model = {"cmd": command, "groups": ["solo"], "prefill": prefill}
+    configure(dealer, {"tiny": model}, groups=groups)
+    output = sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi")
+
+    (row,) = rows(dealer)
+    assert f"offloaded {row['gpu_layers']}/{row['total_layers']} layers" in log_of(dealer, row)
+    assert re.search(r"Prefill on other (pays|does not pay).*: 200 tokens take .* on solo", output)
+    assert "Prefill on pair does not work" in output  # its cache has another type
+    assert not list(results_folder(dealer).rglob("*.bin"))
+
+
+def test_a_model_from_a_folder_is_swept_where_it_fits(dealer, llama_server, models, rpc_cards):
+    (folder := dealer.folder / "found").mkdir()
+    (folder / "tiny.gguf").symlink_to(models / "tiny-llama.gguf")
+    folders = [{"path": str(folder), "cmd": f"{llama_server} -c 256 -t 1 --no-warmup"}]
+    configure(dealer, {}, folders=folders, cards={card: {"vram": "1GiB"} for card in rpc_cards})
+    sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi --vary -ub 64")
+    first, second = rows(dealer)
+    assert first["status"] == second["status"] == "ok"
+    assert first["cards"] == second["cards"] in rpc_cards
+
+
 def test_the_binary_tells_flags_and_their_spellings(dealer, llama_server, models):
     command = f"{llama_server} -m {models}/tiny-llama.gguf --device none -t 1 --swa-full"
     configure(dealer, {"tiny": {"cmd": command}})

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from proxy.catalog.models import Deployment
 from proxy.errors import DealerError
+from proxy.llama.help import Help
 from proxy.records import Usage
+from proxy.tools.sweep.measure import is_pipelined, with_layers_logged
 from proxy.tools.sweep.ranking import (
     Goal,
     Ranking,
@@ -19,8 +22,8 @@ from proxy.tools.sweep.ranking import (
 )
 from proxy.tools.sweep.report import csv_cell
 from proxy.tools.sweep.resume import FILE_NAME, ResumeFile, default_folder
-from proxy.tools.sweep.sensors import is_pipelined
 from proxy.tools.sweep.session import largest_context
+from proxy.tools.sweep.workload import Handover, Workload
 
 
 def sample(speed):
@@ -93,6 +96,45 @@ def test_pipelining_is_the_real_loads_not_a_trials_or_the_drafts():
     assert is_pipelined([*trial, *load, "sched copies = 4", *draft])
     assert is_pipelined([*trial, *load, "retrying without pipeline parallelism", *draft]) is False
     assert is_pipelined(trial) is None
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "new_words", "new_env"),
+    [
+        (
+            "-dev ROCm3,rocm2 -ot ROCm=ROCm3 -m ROCm3",
+            {"MTMD_BACKEND_DEVICE": "ROCm3"},
+            "-dev ROCm1,ROCm0 -ot ROCm=ROCm1 -m ROCm3",
+            {
+                "MTMD_BACKEND_DEVICE": "ROCm1",
+                "ROCR_VISIBLE_DEVICES": "2,3",
+                "HIP_VISIBLE_DEVICES": "0,1",
+            },
+        ),
+        (
+            "-dev CUDA1",
+            {"CUDA_VISIBLE_DEVICES": "3,5"},
+            "-dev CUDA0",
+            {"CUDA_VISIBLE_DEVICES": "5"},
+        ),
+        ("-dev none -m CUDA0", {}, "-dev none -m CUDA0", {"CUDA_VISIBLE_DEVICES": "-1"}),
+        ("-m CUDA0", {}, "-m CUDA0", {}),
+    ],
+)
+def test_a_verbose_run_sees_only_its_own_cards(words, env, new_words, new_env):
+    deployment = Deployment("g", (), ("llama-server", *words.split()), env, True, help=Help({}))
+    verbose = with_layers_logged(deployment, ["ROCm0" if "ROCm" in words else "CUDA0"])
+    assert " ".join(verbose.argv) == f"llama-server {new_words} --verbosity 4"
+    assert verbose.env == new_env
+
+
+@pytest.mark.parametrize(
+    ("there", "load", "verdict"),
+    [(10, 20, "pays, even with its load"), (10, 56, "from about 8192 tokens"), (37, 1, "not pay")],
+)
+def test_whether_a_prefill_group_pays(there, load, verdict):
+    handover = Handover(Workload("Hi", 2), 4096, there, 40, save_seconds=1, restore_seconds=1)
+    assert verdict in handover.verdict("a", "b", load)
 
 
 @pytest.mark.parametrize("text", ["--threads 4", "=1+1", "@a", "11,120", "3/2", "12e34567", "007"])

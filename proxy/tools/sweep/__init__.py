@@ -7,11 +7,13 @@ A *run* starts one backend for a variant, on cards that the sweep holds, and has
 
 axes      reads what is to be varied, and checks it against the model and its binary
 variants  builds each variant's configuration and command
+workload  the requests that are timed
 cards     holds a run's cards, through the proxy if one is running
 measure   carries out one run
 ranking   scores the results, decides which run is next, and tells a lead from noise
 resume    keeps the finished runs on disk, so that an interrupted sweep goes on
-report    writes the table, the CSV and the plot
+keys      the hashes by which a sweep and its variants are found again
+report    shows progress, and writes the table, the CSV and the plot
 winner    says how to try and adopt the best variant
 session   drives one sweep from its first run to its report
 """

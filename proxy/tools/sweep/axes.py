@@ -124,7 +124,7 @@ def order_axis(catalog: Catalog, model: Model, groups: Sequence[str]) -> Axis:
     """Return every order of the cards of the given group, or else of the model's own."""
     if len(groups) > 1:
         raise DealerError("--orders takes the cards of one group; name only one")
-    if group := next(iter([*groups, *named_groups(catalog, model)]), None):
+    if group := next(iter([*groups, *named_groups(model)]), None):
         cards = catalog.config.groups[group].cards
     else:
         cards = model.deployments[0].command_line().items(flags.DEVICE)
@@ -134,10 +134,8 @@ def order_axis(catalog: Catalog, model: Model, groups: Sequence[str]) -> Axis:
     return _axis("--device", (flag_choice("--device", order) for order in orders))
 
 
-def named_groups(catalog: Catalog, model: Model) -> list[str]:
-    """Return the model's groups. `groups: auto` names none."""
-    choices = model.settings.groups or ()
-    return [choice.group for choice in choices if choice.group in catalog.config.groups]
+def named_groups(model: Model) -> list[str]:
+    return [choice.group for choice in model.settings.groups or ()]
 
 
 def check_axes(model: Model, axes: Sequence[Axis]) -> Spellings:

@@ -1,142 +1,153 @@
-"""Gets cards for one launch: from the running proxy, or by itself where none runs."""
+"""Holds the cards for one run: through the proxy if one is running, and always by their locks."""
 
 import asyncio
 import contextlib
-import fcntl
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import Any, NoReturn, TypeVar
 
+from proxy.backends.cards import CardGate
+from proxy.concurrency import first_of, in_thread
 from proxy.errors import ApiError, DealerError
-from proxy.paths import state_folder
-from proxy.process import guardian
+from proxy.process import procfs
+from proxy.process.locks import CardLocks, CardsInUseError
 from proxy.tools.proxy_client import NotRunning, ProxyClient
-from proxy.tools.sweep.racing import unless
+from proxy.tools.sweep.report import Progress
 
-_T = TypeVar("_T")
-Announce = Callable[[int], Coroutine[Any, Any, None]]  # takes the pid of a process just started
-Work = Callable[[Announce], Coroutine[Any, Any, _T]]
+T = TypeVar("T")
+OnStart = Callable[[int], Coroutine[Any, Any, None]]  # takes the id of a process just started
+_LOCK_POLL_SECONDS = 0.1
 
 
-class Lender:
+class CardHolder:
+    """Takes cards for each run and gives them back after it, so that requests get their turn."""
+
     def __init__(
-        self, remote: ProxyClient, note: Callable[[str], None], status: Callable[[str], None]
+        self, proxy: ProxyClient, locks: CardLocks, gate: CardGate, progress: Progress
     ) -> None:
-        self._remote = remote
-        self._note = note
-        self._status = status
+        self._proxy = proxy
+        self._locks = locks
+        self._gate = gate
+        self._progress = progress
         self._has_proxy: bool | None = None
 
-    async def run(self, cards: Sequence[str], work: Work[_T]) -> _T:
-        """`work` must have ended its process when it returns, or when it is cancelled."""
-        if not (self._has_proxy or await self._look()):
-            result = await self._alone(cards, work)
-            if not await self._look():
-                return result
-            # It may have preloaded a model on these cards, so what was measured is void.
-        claim = _Claim(self._remote, cards)
-        try:
-            await claim.wait_until_granted(self._status)
-            return await unless(claim.lost(), work(claim.announce))
-        finally:
-            await claim.release()
+    async def run(
+        self, cards: Sequence[str], work: Callable[[OnStart], Coroutine[Any, Any, T]]
+    ) -> T:
+        """Run `work` on the cards. Its process must have gone when it returns or is cancelled."""
+        while not await self._finds_proxy():
+            if await self._try_to_lock(cards):
+                try:
+                    result = await work(_tell_nobody)
+                finally:
+                    self._locks.release(cards)
+                # A proxy that has started meanwhile may have used the cards: in a container, it
+                # does not see the locks. Then the run is done again.
+                if not await self._finds_proxy():
+                    return result
+        hold = _ProxyHold(self._proxy, cards)
 
-    async def _look(self) -> bool:
-        """Once a proxy is found, its silence is an error: its backends may outlive its port."""
+        async def locked_work() -> T:
+            while not await self._try_to_lock(cards):
+                pass
+            try:
+                return await work(hold.name_process)
+            finally:
+                self._locks.release(cards)
+
         try:
-            await asyncio.to_thread(self._remote.call, "/props")
+            await hold.wait_until_granted(self._progress)
+            self._gate.note_vacated(cards)  # the proxy may have just evicted a model from them
+            return await first_of(locked_work(), hold.raise_when_lost())
+        finally:
+            await hold.release()
+
+    async def _finds_proxy(self) -> bool:
+        """Once found, a proxy is relied on: if it goes silent, its backends may still be there."""
+        if self._has_proxy:
+            return True
+        try:
+            await in_thread(self._proxy.call, "/props")
         except NotRunning:
             if self._has_proxy is None:
-                self._note(f"No proxy runs at {self._remote.url}; the sweep works alone.")
+                self._progress.note(f"No proxy runs at {self._proxy.url}; the sweep works alone.")
             self._has_proxy = False
         else:
-            self._note(f"Taking cards through the proxy at {self._remote.url}.")
+            self._progress.note(f"Taking cards through the proxy at {self._proxy.url}.")
             self._has_proxy = True
         return self._has_proxy
 
-    async def _alone(self, cards: Sequence[str], work: Work[_T]) -> _T:
-        """Only another sweep can be kept off the cards."""
-        folder = state_folder() / "sweep-locks"
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            for card in sorted(cards):
-                lock = stack.enter_context((folder / quote(card, safe="")).open("w"))
-                while not try_lock(lock.fileno()):
-                    self._status(f"waiting for {card}, which another sweep holds")
-                    await asyncio.sleep(0.05)
-            return await work(_tell_nobody)
-
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    async def _try_to_lock(self, cards: Sequence[str]) -> bool:
+        """Lock the cards, or say who has them and pause."""
+        try:
+            self._locks.acquire(cards)
+        except CardsInUseError as error:
+            self._progress.waiting(f"waiting, since {error}")
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+            return False
+        return True
 
 
 async def _tell_nobody(pid: int) -> None:
     pass
 
 
-class _Claim:
-    def __init__(self, remote: ProxyClient, cards: Sequence[str]) -> None:
-        self._remote = remote
+class _ProxyHold:
+    """Cards that the proxy keeps free for as long as a request to /api/claims stays open."""
+
+    def __init__(self, proxy: ProxyClient, cards: Sequence[str]) -> None:
+        self._proxy = proxy
         self._cards = list(cards)
+        self._named = ", ".join(cards) or "its hold"
         self._id: str | None = None
         self._lines: asyncio.Queue[dict[str, Any] | DealerError] = asyncio.Queue()
         self._hang_up = threading.Event()
-        loop = asyncio.get_running_loop()
-        threading.Thread(target=self._listen, args=(loop,), daemon=True).start()
+        in_thread(self._listen, asyncio.get_running_loop())
 
-    async def wait_until_granted(self, status: Callable[[str], None]) -> None:
-        named = ", ".join(self._cards)
+    async def wait_until_granted(self, progress: Progress) -> None:
         while not isinstance(line := await self._lines.get(), DealerError):
             if line.get("state") == "granted":
                 self._id = line["id"]
                 return
             holders = ", ".join(line.get("holders", ()))
-            status(f"waiting for {named}" + (holders and f", held by {holders}"))
+            progress.waiting(f"waiting for {self._named}" + (holders and f", held by {holders}"))
         if isinstance(line, NotRunning):
-            raise DealerError(f"the proxy at {self._remote.url} has stopped")
-        advice = "; unload it (`llama-dealer unload`), or sweep other groups"
-        cause = str(line).partition("cannot load: ")[2] or str(line)
-        raise DealerError(f"cannot get {named}: {cause}{advice * cause.startswith('pinned')}")
+            raise DealerError(f"the proxy at {self._proxy.url} has stopped")
+        raise DealerError(f"cannot get {self._named}: {line}")
 
-    async def lost(self) -> DealerError:
+    async def raise_when_lost(self) -> NoReturn:
         while not isinstance(line := await self._lines.get(), DealerError):
             pass
-        return DealerError(f"gave up {', '.join(self._cards) or 'its claim'}: {line}")
+        raise DealerError(f"gave up {self._named}: {line}")
 
-    async def announce(self, pid: int) -> None:
-        """If the sweep is killed, the proxy keeps the cards until this process has gone."""
-        with contextlib.suppress(IndexError):  # it has gone already
-            await self._post("process", {"pid": pid, "started": guardian.start_tick(pid)})
+    async def name_process(self, pid: int) -> None:
+        """If the sweep is killed, the proxy then keeps the cards until this process has gone."""
+        if stat := await in_thread(procfs.stat, pid):
+            await self._post("process", {"pid": pid, "started": stat.started})
 
     async def release(self) -> None:
         if self._id:
-            with contextlib.suppress(DealerError):  # hanging up comes to the same, only later
+            with contextlib.suppress(DealerError):  # hanging up releases them too, only later
                 await self._post("release", {})
         self._hang_up.set()
 
     async def _post(self, action: str, body: object) -> None:
-        await asyncio.to_thread(self._remote.call, f"/api/claims/{self._id}/{action}", body)
+        await in_thread(self._proxy.call, f"/api/claims/{self._id}/{action}", body)
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        """The proxy sends a line twice a second, so this never blocks for long."""
+        """Pass the proxy's lines to the loop. They come twice a second, so a hang-up is prompt."""
 
-        def hand_over(item: dict[str, Any] | DealerError) -> None:
+        def pass_on(item: dict[str, Any] | DealerError) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._lines.put_nowait, item)
 
         try:
-            for line in self._remote.stream("/api/claims", {"cards": self._cards}):
+            for line in self._proxy.stream("/api/claims", {"cards": self._cards}):
                 if self._hang_up.is_set():
                     return
                 if error := line.get("error"):
                     raise ApiError(error["code"], error["type"], error["message"])
-                hand_over(line)
-            raise DealerError(f"{self._remote.url} closed the connection")
+                pass_on(line)
+            raise DealerError(f"{self._proxy.url} closed the connection")
         except DealerError as error:
-            hand_over(error)
+            pass_on(error)

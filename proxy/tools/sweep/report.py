@@ -1,4 +1,4 @@
-"""Reports a ranking: a table with its verdict for the terminal, a CSV file and an SVG plot."""
+"""Reports a ranking: its progress, a table with a verdict, a CSV file and an SVG plot."""
 
 import csv
 import math
@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from html import escape
 from pathlib import Path
+from typing import Self
 
 from rich import box
+from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from proxy.text import duration
 from proxy.tools.sweep.axes import Axis
 from proxy.tools.sweep.ranking import Goal, Ranking, Result, total_usage
 
@@ -138,6 +141,76 @@ def _statistics(result: Result, baseline: Result) -> Statistics | None:
         repeats=len(result.samples),
         launches=len(result.runs),
     )
+
+
+# Progress, on standard error
+
+
+class Progress:
+    """A line for each finished run and, on a terminal, a bar for the current one."""
+
+    def __init__(self) -> None:
+        self.heading = ""
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.BarColumn(20),
+            bars.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,  # the sweep shares its cores with what it measures
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._last_status = ""
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def status(self, text: str) -> None:
+        """Show on the bar what the current run is doing."""
+        self._bar.update(self._task, description=f"{text}: {self.heading}")
+        self._last_status = text
+
+    def waiting(self, text: str) -> None:
+        """Like `status`, but without a terminal it is printed, once."""
+        if self._bar.disable and text != self._last_status:
+            self.note(text)
+        self.status(text)
+
+    def begin_run(self, result: Result, ranking: Ranking) -> None:
+        done, total, time_left = _position(ranking)
+        self._bar.update(self._task, completed=done, total=total)
+        self.heading = result.variant.label + time_left
+
+    def end_run(self, result: Result, ranking: Ranking) -> None:
+        goal, run = ranking.rules.goal, result.runs[-1]
+        if run.failure:
+            outcome = short_cause(run.failure, run.out_of_memory)
+        else:
+            outcome = f"{rounded(goal.score(run.samples))} {goal.unit}"
+            if ranking.is_dropped(result, ranking.cutoff()):
+                outcome += ", dropped"
+        done, total, time_left = _position(ranking)
+        self.note(f"[{done}/{total}] {result.variant.label}: {outcome}{time_left}")
+
+
+def _position(ranking: Ranking) -> tuple[int, int, str]:
+    """Return the runs done, the runs in all, and the time left, without any wait for cards."""
+    runs, due = [run for result in ranking.results for run in result.runs], len(ranking.due())
+    seconds = [run.seconds for run in runs if run.samples]
+    time_left = (
+        f" (about {duration(statistics.fmean(seconds) * due)} left)" if seconds and due else ""
+    )
+    return len(runs), len(runs) + due, time_left
 
 
 # The table

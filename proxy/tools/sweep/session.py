@@ -1,19 +1,15 @@
 """Drives one sweep: plans it, works through its runs, and reports, also when it is interrupted."""
 
 import asyncio
+import contextlib
 import os
 import signal
+import tempfile
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Self
 
-from rich import progress as bars
-from rich.console import Console
-
-from proxy.catalog.build import build_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.preflight import missing_files
 from proxy.concurrency import in_thread
@@ -21,23 +17,23 @@ from proxy.config.load import suggest
 from proxy.errors import DealerError
 from proxy.gpu.sensors import Sensors
 from proxy.llama import flags
+from proxy.llama.client import BackendClient
 from proxy.llama.devices import is_cpu
 from proxy.llama.gguf import read_header
 from proxy.llama.settings import CONTEXT_STEP, slots
 from proxy.process.child import Supervisor
-from proxy.text import counted, duration
+from proxy.text import counted
 from proxy.tools.proxy_client import ProxyClient
 from proxy.tools.sweep import axes
 from proxy.tools.sweep.axes import Axis
-from proxy.tools.sweep.bench import Bench, Job
-from proxy.tools.sweep.cards import Lender
 from proxy.tools.sweep.keys import sweep_id
-from proxy.tools.sweep.ranking import Goal, Ranking, Result, Rules, Sample
-from proxy.tools.sweep.report import report, rounded, short_cause
+from proxy.tools.sweep.measure import Job, Runner
+from proxy.tools.sweep.ranking import Goal, Ranking, Result, Rules, Run, Sample
+from proxy.tools.sweep.report import Progress, report, short_cause
 from proxy.tools.sweep.resume import ResumeFile, default_folder
-from proxy.tools.sweep.variants import Grid, Variant
+from proxy.tools.sweep.variants import Grid, Variant, with_fixed_cards
 from proxy.tools.sweep.winner import advice, as_configuration
-from proxy.tools.sweep.workload import Workload
+from proxy.tools.sweep.workload import Handover, PromptTooLongError, Workload
 
 TRAINED_CONTEXT = -1  # as the limit of the context search: the model's own length
 _CONTEXT_PRECISION = 0.02
@@ -48,11 +44,10 @@ def plan_grid(
 ) -> Grid:
     """Return the grid that the user asked for. With nothing else, the model's groups are varied."""
     model = _find_model(catalog, name)
-    if model.trial:  # the baseline is the model as configured, without the flags of a `try`
-        catalog = build_catalog(catalog.config, catalog.env, catalog)
-        model = catalog.models[model.name]
-    if not (varied or groups or orders) and len(axes.named_groups(catalog, model)) > 1:
-        groups = axes.named_groups(catalog, model)
+    catalog = with_fixed_cards(catalog, model.name)
+    model = catalog.models[model.name]
+    if not (varied or groups or orders) and len(axes.named_groups(model)) > 1:
+        groups = axes.named_groups(model)
     every = [axes.group_axis(catalog, groups)] if groups else []
     if orders:
         every.append(axes.order_axis(catalog, model, groups))
@@ -141,7 +136,7 @@ class Session:
             _trained_context(variants[0].deployment)
         results = [Result(number, variant) for number, variant in enumerate(variants, 1)]
         self._ranking = Ranking(results, options.rules)
-        self._progress = _Progress()
+        self._progress = Progress()
         self._winner: Variant | None = None
         self._findings: list[str] = []  # printed below the table
         self._signal = 0
@@ -206,14 +201,15 @@ class Session:
         progress.note(f"{self._grid.model.name}: {counted(len(ranking.results), 'variant')}.")
         if resume.earlier_runs:
             progress.note(f"Resuming from {resume.folder}; --fresh would start again.")
-        lender = Lender(self._proxy, progress.note, progress.status)
-        bench = Bench(self._grid.catalog, supervisor, lender, progress.status)
+        runner = Runner(self._grid.catalog, supervisor, self._proxy, progress)
         while due := ranking.due():
-            result = due[0]
+            result, variant = due[0], due[0].variant
             progress.begin_run(result, ranking)
             is_enough = partial(self._is_enough, result, ranking.cutoff())
+            cards = variant.deployment.cards
+            work = partial(runner.take_samples, self._options.workload, cards, is_enough)
             log = resume.log_path(result.number)
-            run = await bench.run(Job(result.variant, self._options.workload, log, is_enough))
+            run = await runner.run(Job(variant.key, variant.model, variant.deployment, log, work))
             resume.add(run)
             result.runs.append(run)
             progress.end_run(result, ranking)
@@ -221,7 +217,10 @@ class Session:
         self._winner = best.variant if ranking.score(best) else None
         if (limit := self._options.context_limit) and (best.out_of_memory or not best.failure):
             limit = _trained_context(best.variant.deployment) if limit == TRAINED_CONTEXT else limit
-            await self._search_context(best, limit, bench, resume)
+            await self._search_context(best, limit, runner, resume)
+        if self._grid.model.prefill and not ranking.baseline.failure:
+            for deployment in self._grid.model.prefill.deployments:
+                self._findings.append(await self._try_prefill(deployment, runner, resume))
 
     def _is_enough(self, result: Result, cutoff: float, samples: Sequence[Sample]) -> bool:
         if samples and _remembers_replies(result.variant.deployment):
@@ -230,7 +229,7 @@ class Session:
         return is_dropped or len(samples) >= self._ranking.rules.repeats
 
     async def _search_context(
-        self, best: Result, limit: int, bench: Bench, resume: ResumeFile
+        self, best: Result, limit: int, runner: Runner, resume: ResumeFile
     ) -> None:
         """Find the best variant's largest context, and make that the winner."""
         earlier = {run.key: run for run in resume.earlier_runs}
@@ -240,14 +239,20 @@ class Session:
             choice = axes.flag_choice(flags.CONTEXT.spellings[0], str(size))
             return await in_thread(self._grid.variant, (*best.variant.choices, choice))
 
+        async def answer_once(client: BackendClient, _: Run) -> None:
+            with contextlib.suppress(PromptTooLongError):  # the size fits the cards all the same
+                await self._options.workload.warm_up(client)
+
         async def obstacle(size: int) -> str | None:
             variant = await sized(size)
-            variant = replace(variant, key=f"context-{variant.key}")
+            key = f"context-{variant.key}"
             self._progress.heading = f"context {size}"
-            if not (run := earlier.get(variant.key)):
+            if not (run := earlier.get(key)):
                 log = resume.log_path(f"{best.number}-context")
-                job = Job(variant, self._options.workload, log, lambda _: True, only_fitting=True)
-                resume.add(run := await bench.run(job))
+                run = await runner.run(
+                    Job(key, variant.model, variant.deployment, log, answer_once)
+                )
+                resume.add(run)
             cause = run.failure and short_cause(run.failure, run.out_of_memory)
             if not cause and layers and run.layers and run.layers < layers:
                 cause = "only {} of {} layers stay on GPU".format(*run.layers)
@@ -258,6 +263,31 @@ class Session:
         self._findings.append(str(found))
         if found.fits:
             self._winner = await sized(found.fits)
+
+    async def _try_prefill(self, there: Deployment, runner: Runner, resume: ResumeFile) -> str:
+        """Return whether prefilling on this deployment pays, for the model as configured."""
+        model = self._grid.model
+        assert model.prefill
+        here, handover = (
+            model.deployments[0],
+            Handover(self._options.workload, model.prefill.min_tokens),
+        )
+        self._progress.heading = f"prefill on {there.group}"
+        log = resume.log_path("prefill")
+        with tempfile.TemporaryDirectory(dir=resume.folder.absolute()) as folder:
+
+            async def failure_of(
+                deployment: Deployment, work: Callable[[BackendClient], Awaitable[None]]
+            ) -> str | None:
+                job = Job("prefill", model, deployment, log, lambda c, _: work(c), Path(folder))
+                run = await runner.run(job)
+                return run.failure and short_cause(run.failure, run.out_of_memory)
+
+            failure = await failure_of(there, handover.prefill_there)
+            load_seconds = runner.load_seconds
+            if failure := failure or await failure_of(here, handover.prefill_here):
+                return f"Prefill on {there.group} does not work: {failure}; see {log}."
+        return handover.verdict(there.group, here.group, load_seconds)
 
     def _cancel_on_signals(self) -> None:
         task = asyncio.current_task()
@@ -294,64 +324,3 @@ def _remembers_replies(deployment: Deployment) -> bool:
     line = deployment.command_line()
     types = line.all_items(flags.SPEC_TYPE)
     return "--spec-default" in line.args or any(kind.startswith("ngram") for kind in types)
-
-
-class _Progress:
-    """Shows on standard error how far the sweep is: a line for each run, a bar on a terminal."""
-
-    def __init__(self) -> None:
-        self.heading = ""
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        self._bar = bars.Progress(
-            bars.SpinnerColumn(),
-            bars.BarColumn(20),
-            bars.TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-            refresh_per_second=2,  # the sweep shares its cores with what it measures
-            disable=not self._console.is_terminal,
-        )
-        self._task = self._bar.add_task("", total=None)
-        self._last_status = ""
-
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
-
-    def status(self, text: str) -> None:
-        """Show what the current run is doing. Without a terminal, only a wait is shown."""
-        self._bar.update(self._task, description=f"{text}: {self.heading}")
-        if text.startswith("waiting") and text != self._last_status and self._bar.disable:
-            self.note(text)
-        self._last_status = text
-
-    def begin_run(self, result: Result, ranking: Ranking) -> None:
-        done, total, time_left = _position(ranking)
-        self._bar.update(self._task, completed=done, total=total)
-        self.heading = result.variant.label + time_left
-
-    def end_run(self, result: Result, ranking: Ranking) -> None:
-        goal, run = ranking.rules.goal, result.runs[-1]
-        if run.failure:
-            outcome = short_cause(run.failure, run.out_of_memory)
-        else:
-            outcome = f"{rounded(goal.score(run.samples))} {goal.unit}"
-            if ranking.is_dropped(result, ranking.cutoff()):
-                outcome += ", dropped"
-        done, total, time_left = _position(ranking)
-        self.note(f"[{done}/{total}] {result.variant.label}: {outcome}{time_left}")
-
-
-def _position(ranking: Ranking) -> tuple[int, int, str]:
-    """Return the runs done, the runs in all, and the time left, without any wait for cards."""
-    runs, due = [run for result in ranking.results for run in result.runs], len(ranking.due())
-    seconds = [run.seconds for run in runs if run.samples]
-    time_left = f" (about {duration(fmean(seconds) * due)} left)" if seconds and due else ""
-    return len(runs), len(runs) + due, time_left

@@ -4,6 +4,7 @@ The catalog then resolves it like any other, so a variant runs exactly as the pr
 Everything here blocks.
 """
 
+import asyncio
 import itertools
 import math
 import shlex
@@ -14,8 +15,10 @@ from pydantic import ValidationError
 
 from proxy.catalog.build import build_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
+from proxy.catalog.sizing import openable, size_model
+from proxy.catalog.specs import card_sizes_of
 from proxy.config.load import explain
-from proxy.config.schema import Config, Group, GroupChoice
+from proxy.config.schema import Config, Group, GroupChoice, ModelSettings
 from proxy.config.shell import split_command, take_assignments
 from proxy.errors import DealerError, SettingError
 from proxy.llama import flags
@@ -27,7 +30,6 @@ from proxy.tools.sweep.axes import (
     Axis,
     Choice,
     Spellings,
-    named_groups,
     words_of,
 )
 from proxy.tools.sweep.keys import digest, variant_key
@@ -148,8 +150,7 @@ class Grid:
         original = split_options(line.args)
         command = [option for option in original if not is_varied(option)]
         groups, places = dict(config.groups), settings.groups
-        named = named_groups(self.catalog, self.model)
-        own_args = {p.group: split_options(self._split(p.args)) for p in places or () if named}
+        own_args = {p.group: split_options(self._split(p.args)) for p in places or ()}
         if chosen := next((c.group for c in choices if c.group), next(iter(own_args), None)):
             args = [option for option in own_args.pop(chosen, []) if not is_varied(option)]
             # Cards and split belong to a group, so another order or split makes another group.
@@ -177,10 +178,44 @@ class Grid:
         lines = [start, *(words_of([option]) for option in command)]
         changes = {"cmd": "\n  ".join(map(shlex.join, lines)), "groups": places, "env": env}
         models = config.models | {self.model.name: settings.model_copy(update=changes)}
-        return config.model_copy(update={"groups": groups, "models": models})
+        return _with_entries(config, groups, models)
 
     def _split(self, command: str) -> list[str]:
         return split_command(command, self.catalog.config.fragments, self.catalog.env)
+
+
+def with_fixed_cards(catalog: Catalog, name: str) -> Catalog:
+    """Return the catalog with this model as its baseline runs: on known cards, and without a trial.
+
+    A model with `groups: auto`, or from a folder, gets a group of the cards that it fits on.
+    """
+    if catalog.models[name].trial:
+        catalog = build_catalog(catalog.config, catalog.env, catalog)
+    model, config = catalog.models[name], catalog.config
+    if not (auto := model.deployments[0]).is_auto:
+        return catalog
+    usable = asyncio.run(openable(auto.cards))
+    fit = asyncio.run(size_model(catalog, model, card_sizes_of(catalog), usable)).fits[0]
+    groups = dict(config.groups)
+    group = _add_group(groups, Group(cards=[auto.auto_names[c] for c in fit.cards]), like="swept")
+    # The flags that the proxy would add for those cards, such as their split.
+    args = fit.variant.added_to(replace(auto, argv=auto.argv[:1])).argv[1:]
+    entry = {
+        "cmd": shlex.join(auto.argv),
+        "env": dict(auto.env),
+        "groups": [GroupChoice(group=group, args=shlex.join(args))],
+        "replicas": 1,
+    }
+    models = config.models | {name: model.settings.model_copy(update=entry)}
+    return build_catalog(_with_entries(config, groups, models), catalog.env, catalog)
+
+
+def _with_entries(
+    config: Config, groups: dict[str, Group], models: dict[str, ModelSettings]
+) -> Config:
+    """Return an edited configuration, without the folders that each variant would scan again."""
+    without_folders: dict[str, object] = {"folders": [], "pools": {}, "default_model": None}
+    return config.model_copy(update={"groups": groups, "models": models, **without_folders})
 
 
 def _add_group(groups: dict[str, Group], group: Group, like: str) -> str:

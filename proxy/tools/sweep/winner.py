@@ -7,7 +7,7 @@ from typing import Any
 from proxy.catalog.models import Model
 from proxy.llama import flags
 from proxy.llama.flags import Option, split_options
-from proxy.tools.sweep.axes import words_of
+from proxy.tools.sweep.axes import named_groups, words_of
 from proxy.tools.sweep.variants import Grid, Variant
 from proxy.tools.yaml_text import dump
 
@@ -70,8 +70,7 @@ def _shown(option: Option) -> str:
 
 
 def _group_changes(grid: Grid, winner: Variant) -> Iterator[str]:
-    first = [place.group for place in winner.model.settings.groups or ()][:1]
-    if first != [place.group for place in grid.model.settings.groups or ()][:1]:
+    if (first := named_groups(winner.model)[:1]) != named_groups(grid.model)[:1]:
         if first[0] not in grid.catalog.config.groups:
             group = winner.config.groups[first[0]]
             split = f", split: {group.split}" if group.split else ""
@@ -101,11 +100,7 @@ def as_configuration(variant: Variant, original: Model) -> str:
     if settings.env or original.settings.env:
         entry["env"] = {key: mask(value) for key, value in settings.env.items()}
     entry["cmd"] = mask(settings.cmd or "") + "\n"
-    groups = {
-        p.group: variant.config.groups[p.group].model_dump(exclude_none=True)
-        for p in places
-        if p.group in variant.config.groups
-    }
+    groups = {p.group: variant.config.groups[p.group].model_dump(exclude_none=True) for p in places}
     text = dump(({"groups": groups} if groups else {}) | {"models": {name: entry}})
     notes = ["# Replace these keys in your configuration, and keep the model's others.\n"]
     if "***" in text:

@@ -1,16 +1,23 @@
-"""The request that every variant answers: greedy, of a fixed length, with nothing cached."""
+"""The requests that a sweep times: the workload of every variant, and a handed-over prefill."""
 
+import itertools
+import time
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
 import orjson
 
 from proxy.errors import BackendError
-from proxy.llama.client import BackendClient
+from proxy.llama.client import CONNECTION_ERRORS, BackendClient
 from proxy.llama.usage import from_timings
 from proxy.records import Usage
+from proxy.text import duration
 from proxy.tools.sweep.keys import digest
+
+_WARM_UP_TOKENS = 32
+_SNAPSHOT = {"filename": "handover.bin"}
+_CLEAR_GAIN = 0.1  # of the time; a single timing proves no less
+_ADVICE = "shorten the prompt, or lower --tokens"
 
 BUILT_IN_PROMPT = """\
 A town library lends books, films and garden tools from one desk, and keeps its records in a
@@ -32,28 +39,30 @@ of the rules above, and a page of instructions for the volunteers. Leave nothing
 """
 
 
-class PromptTooLong(BackendError):
+class PromptTooLongError(BackendError):
     """The prompt and its reply do not fit in the variant's context."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The request that every variant answers: greedy, of a fixed length, with nothing cached."""
+
     prompt: str
     tokens: int
 
-    @property
-    def warm_up(self) -> "Workload":
-        """As long as the real one, but other text, so that no drafter learns the answer."""
+    async def warm_up(self, client: BackendClient) -> None:
+        """Send a prompt that is as long, but other text, so that no drafter learns the answer."""
         jumbled = " ".join(reversed(self.prompt.split(" ")))
-        return Workload(f"{jumbled} Say it in French.", min(self.tokens, 32))
+        other = Workload(f"{jumbled} Say it in French.", min(self.tokens, _WARM_UP_TOKENS))
+        await other.answer(client, await other.rendered(client))
 
     async def rendered(self, client: BackendClient) -> str:
-        """The prompt as a user's turn in the model's chat template."""
+        """Return the prompt as a user's turn in the model's chat template."""
         messages = [{"role": "user", "content": self.prompt}]
         return str((await _post(client, "/apply-template", {"messages": messages})).get("prompt"))
 
     async def answer(self, client: BackendClient, prompt: str) -> tuple[Usage, str]:
-        """The figures and the hash of one reply. Raises BackendError."""
+        """Return the usage and the hash of one reply. Raises BackendError."""
         request = {
             "prompt": prompt,
             "n_predict": self.tokens,
@@ -66,8 +75,9 @@ class Workload:
         reply = await _post(client, "/completion", request)
         usage = from_timings(reply.get("timings"))
         if usage and usage.generated_tokens < self.tokens and reply.get("truncated"):
-            raise PromptTooLong(
-                f"its context was full after {usage.generated_tokens} of {self.tokens} tokens"
+            raise PromptTooLongError(
+                f"its context was full after {usage.generated_tokens} of {self.tokens} tokens; "
+                + _ADVICE
             )
         if not (usage and usage.output_rate and usage.prefill_rate):
             raise BackendError("its reply has no timings; take --no-perf out of its command")
@@ -78,15 +88,84 @@ class Workload:
         return usage, digest(reply.get("tokens") or reply.get("content"))[:8]
 
 
+@dataclass
+class Handover:
+    """Times a long prompt on a prefill group and on the model's own, as the proxy would run it.
+
+    `prefill_there` and then `prefill_here` get backends that share one slot folder.
+    """
+
+    workload: Workload
+    tokens: int
+    seconds_there: float = 0
+    seconds_here: float = 0
+    save_seconds: float = 0
+    restore_seconds: float = 0
+
+    async def prefill_there(self, client: BackendClient) -> None:
+        await self.workload.warm_up(client)
+        usage = await self._prefill(client, self.tokens, cached=False)
+        self.seconds_there = usage.prompt_seconds
+        self.save_seconds = await _timed(client, "/slots/0?action=save")
+
+    async def prefill_here(self, client: BackendClient) -> None:
+        await self.workload.warm_up(client)
+        self.restore_seconds = await _timed(client, "/slots/0?action=restore")
+        usage = await self._prefill(client, self.tokens + 1, cached=True)
+        if usage.cached_tokens < self.tokens // 2:
+            raise BackendError(f"only {usage.cached_tokens} tokens were reused after the restore")
+        self.seconds_here = (await self._prefill(client, self.tokens, cached=False)).prompt_seconds
+
+    def verdict(self, there: str, here: str, load_seconds: float) -> str:
+        """Say whether it pays. `load_seconds` is the load time on the prefill group."""
+        transfer = self.save_seconds + self.restore_seconds
+        gain = self.seconds_here - self.seconds_there - transfer
+        times = (
+            f"{self.tokens} tokens take {duration(self.seconds_there)} there and "
+            f"{duration(transfer)} to hand over, against {duration(self.seconds_here)} on {here}"
+        )
+        if gain < _CLEAR_GAIN * self.seconds_here:
+            return f"Prefill on {there} does not pay: {times}."
+        break_even = round(self.tokens * load_seconds / gain)
+        load = f"its load of {duration(load_seconds)}"
+        if break_even <= self.tokens:
+            return f"Prefill on {there} pays, even with {load}: {times}."
+        return (
+            f"Prefill on {there} pays once it is loaded: {times}. "
+            f"With {load}, it pays from about {break_even} tokens."
+        )
+
+    async def _prefill(self, client: BackendClient, count: int, cached: bool) -> Usage:
+        """Prefill the workload's prompt, repeated to this many tokens."""
+        text = (await _post(client, "/tokenize", {"content": self.workload.prompt}))["tokens"]
+        prompt = list(itertools.islice(itertools.cycle(text), count))
+        request = {"prompt": prompt, "n_predict": 1, "cache_prompt": cached, "id_slot": 0}
+        try:
+            usage = from_timings((await _post(client, "/completion", request)).get("timings"))
+        except PromptTooLongError:
+            raise BackendError(f"min_tokens, {self.tokens}, exceeds its context") from None
+        if usage is None:
+            raise BackendError("its reply has no timings")
+        return usage
+
+
+async def _timed(client: BackendClient, slot_action: str) -> float:
+    began = time.monotonic()
+    await _post(client, slot_action, _SNAPSHOT)
+    return time.monotonic() - began
+
+
 async def _post(client: BackendClient, path: str, body: object) -> dict[str, Any]:
     headers = {"Content-Type": "application/json"}
     try:
         async with await client.send("POST", path, orjson.dumps(body), headers) as response:
             reply: dict[str, Any] = orjson.loads(await response.read())
-    except (aiohttp.ClientError, orjson.JSONDecodeError) as error:
+    except (*CONNECTION_ERRORS, orjson.JSONDecodeError) as error:
         raise BackendError(f"{path} failed ({type(error).__name__})") from error
     if response.status != 200:
         detail = reply.get("error", {})
-        kind = PromptTooLong if detail.get("type") == "exceed_context_size_error" else BackendError
-        raise kind(f"{path} answered {response.status}: {str(detail.get('message'))[:200]}")
+        message = f"{path} answered {response.status}: {str(detail.get('message'))[:200]}"
+        if detail.get("type") == "exceed_context_size_error":
+            raise PromptTooLongError(f"{message}; {_ADVICE}")
+        raise BackendError(message)
     return reply

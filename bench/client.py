@@ -1,14 +1,18 @@
 """A blocking HTTP client on a bare socket, so that its own cost is small and the same for all."""
 
+import select
 import socket
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import orjson
 
 HOST = "127.0.0.1"
-PATIENCE_SECONDS = 300
+CHAT = "/v1/chat/completions"
+REPLY_TIMEOUT = 180
 
 
 class BenchError(Exception):
@@ -17,19 +21,33 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole response."""
+
     status: int
     body: bytes
-    seconds: float  # from the first byte sent to the last one received
+    seconds: float  # from the first byte sent to the last one read
 
     def json(self) -> Any:
         return orjson.loads(self.body)
 
+    @property
+    def reused_percent(self) -> float:
+        reply = self.json()
+        return float(100 * reply["timings"]["cache_n"] / reply["usage"]["prompt_tokens"])
+
+    @property
+    def seconds_beside_tokens(self) -> float:
+        """The time that the backend did not spend on this request's prefill and output."""
+        timings = self.json()["timings"]
+        return float(self.seconds - (timings["prompt_ms"] + timings["predicted_ms"]) / 1000)
+
 
 class Client:
-    """Keeps its connection for as long as the server does, as the SDKs do."""
+    """One connection, which is kept for as long as the server keeps it, as the SDKs do."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, headers: Mapping[str, str] | None = None) -> None:
         self._port = port
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
         self._socket: socket.socket | None = None
 
     def __enter__(self) -> Self:
@@ -45,45 +63,73 @@ class Client:
             self._socket = None
 
     def chat(self, model: str, body: bytes) -> Reply:
-        """Raises BenchError unless the reply is whole and comes from that model."""
-        try:
-            reply = self.send("POST", "/v1/chat/completions", body)
-        except OSError as error:
-            raise BenchError(f"no reply from {model}: {error}") from error
-        whole = reply.body.rstrip().endswith(b"[DONE]") or reply.body.startswith(b"{")
+        """Send a chat request and return its checked reply."""
+        self.send(CHAT, body)
+        return self.receive_chat(model)
+
+    def call(self, path: str, payload: object = None) -> Reply:
+        """POST the payload as JSON, or GET if there is none. Any status but 200 raises."""
+        self.send(path, b"" if payload is None else orjson.dumps(payload))
+        reply = self.receive()
+        if reply.status != 200:
+            raise BenchError(f"{path} answered {reply.status} {reply.body[-300:]!r}")
+        return reply
+
+    def send(self, path: str, body: bytes) -> None:
+        """Send a request, and leave its reply to be read later."""
+        message = (
+            f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nHost: {HOST}:{self._port}\r\n"
+            f"Accept: */*\r\nUser-Agent: bench\r\nContent-Type: application/json\r\n"
+            f"{self._headers}Content-Length: {len(body)}\r\n\r\n"
+        ).encode() + body
+        with self._closing_on_error():
+            if self._socket is None:
+                self._socket = socket.create_connection((HOST, self._port), REPLY_TIMEOUT)
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._reader = self._socket.makefile("rb")
+            self._sent_at = time.perf_counter()
+            self._socket.sendall(message)
+
+    def has_answer(self) -> bool:
+        """Return whether the server has begun to answer, or has hung up."""
+        poll = select.poll()
+        poll.register(self._reader, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def receive_chat(self, model: str) -> Reply:
+        """Read a reply. Raise BenchError unless it is whole and comes from that model."""
+        reply = self.receive()
+        whole = reply.body.rstrip().endswith(b"[DONE]") or reply.body.lstrip().startswith(b"{")
         signed = f'"model":"{model}"'.encode() in reply.body and b'"timings"' in reply.body
         if not (reply.status == 200 and whole and signed):
             raise BenchError(f"a bad reply from {model}: {reply.status} {reply.body[-300:]!r}")
         return reply
 
-    def send(self, method: str, path: str, body: bytes = b"") -> Reply:
-        message = (
-            f"{method} {path} HTTP/1.1\r\nHost: {HOST}:{self._port}\r\nAccept: */*\r\n"
-            f"User-Agent: bench\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\n\r\n"
-        ).encode() + body
-        try:
-            connection = self._connection()
-            began = time.perf_counter()
-            connection.sendall(message)
-            status = int(self._line().split()[1])
+    def receive(self) -> Reply:
+        body = b"".join(self.pieces())
+        return Reply(self._status, body, time.perf_counter() - self._sent_at)
+
+    def pieces(self) -> Iterator[bytes]:
+        """Yield the body of the reply as it arrives."""
+        with self._closing_on_error():
+            self._status = int(self._line().split()[1])
             headers = dict(line.lower().split(b":", 1) for line in iter(self._line, b""))
-            length = headers.get(b"content-length")
-            content = self._chunks() if length is None else self._bytes(int(length))
-            seconds = time.perf_counter() - began
-        except OSError:
-            self.close()
-            raise
+            if length := headers.get(b"content-length"):
+                yield self._bytes(int(length))
+            else:
+                while size := int(self._line(), 16):
+                    yield self._bytes(size + 2)[:-2]
+                self._line()
         if b"close" in headers.get(b"connection", b""):
             self.close()
-        return Reply(status, content, seconds)
 
-    def _connection(self) -> socket.socket:
-        if self._socket is None:
-            self._socket = socket.create_connection((HOST, self._port), PATIENCE_SECONDS)
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._reader = self._socket.makefile("rb")
-        return self._socket
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.close()
+            raise BenchError(f"no reply: {error}") from error
 
     def _line(self) -> bytes:
         line = self._reader.readline()
@@ -96,10 +142,3 @@ class Client:
         if len(data) < count:
             raise ConnectionError("the connection closed")
         return data
-
-    def _chunks(self) -> bytes:
-        parts = []
-        while size := int(self._line(), 16):
-            parts.append(self._bytes(size + 2)[:-2])
-        self._line()
-        return b"".join(parts)

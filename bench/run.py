@@ -1,13 +1,17 @@
-"""One run of the benchmark: its options, and the contenders that it can start."""
+"""Repeats a row's measurement over its contenders, and goes on when one of them fails."""
 
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from typing import TypeVar
 
 from bench.client import BenchError
-from bench.contenders import Contender
+from bench.contenders import Contender, Dealer, Direct
 from bench.models import Model
 
 T = TypeVar("T")
@@ -16,57 +20,86 @@ Kinds = Sequence[type[Contender]]
 
 @dataclass
 class Run:
-    seed: int
-    quick: bool
-    conversation_tokens: int = 3000
-    row: str = ""  # the one being measured
+    """The measuring of one row: the options, and the notes and failures that came of it."""
+
+    row: str
+    seed: int = 1
+    quick: bool = False
+    once: bool = False
+    with_peers: bool = True
+    logs: Path | None = None
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def size(self, full: int, quick: int) -> int:
+    def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
 
+    @property
+    def repeats(self) -> int:
+        """How often a slow measurement is made."""
+        return 1 if self.quick or self.once else 3
+
     def random(self) -> Random:
-        """The same for a seed and a row, whichever other rows run."""
+        """Return a generator that depends on the seed and the row, whichever other rows run."""
         return Random(f"{self.seed} {self.row}")
 
+    def repeat(self, measure: Callable[[Random], Mapping[str, T]]) -> dict[str, list[T]]:
+        """Measure `repeats` times, on new random draws. Only those who never failed get results."""
+        rng = self.random()
+        runs = [measure(rng) for _ in range(self.repeats)]
+        finishers = [name for name in runs[0] if all(name in run for run in runs)]
+        return {name: [run[name] for run in runs] for name in finishers}
+
     def each(
-        self, kinds: Kinds, models: list[Model], measure: Callable[[Contender], T]
+        self,
+        kinds: Kinds,
+        models: Sequence[Model],
+        measure: Callable[[Contender], T],
+        at_once: bool = False,
     ) -> dict[str, T]:
-        """Starts, measures and stops one contender after another."""
+        """Start, measure and stop each contender.
+
+        `at_once` saves time where they cannot disturb each other: in rows that count, and in rows
+        that only wait for stand-ins.
+        """
         results = {}
-        for kind in self._present(kinds):
-            with self.surviving(kind.name), kind(models) as contender:
-                results[kind.name] = measure(contender)
+
+        def take(contender: Contender) -> None:
+            with self.surviving(contender.name):
+                results[contender.name] = measure(contender)
+
+        for batch in [kinds] if at_once else [[kind] for kind in kinds]:
+            with self.together(batch, models) as started, ThreadPoolExecutor(len(batch)) as pool:
+                list(pool.map(take, started))
         return results
 
     @contextmanager
-    def together(self, kinds: Kinds, models: list[Model]) -> Iterator[list[Contender]]:
-        """All at once, each with a backend of its own, for measuring in turns."""
+    def together(self, kinds: Kinds, models: Sequence[Model]) -> Iterator[list[Contender]]:
+        """Start these contenders, each with backends of its own."""
         with ExitStack() as stack:
             started = []
             for kind in self._present(kinds):
                 with self.surviving(kind.name):
                     started.append(stack.enter_context(kind(models)))
+                    stack.callback(self._read_logs, started[-1])
             yield started
 
     def in_rounds(
-        self, contenders: list[Contender], rounds: int, measure: Callable[[Contender], list[float]]
-    ) -> dict[str, list[float]]:
-        """Samples in a new order each round, so drift hits all alike. One more round warms up."""
+        self, contenders: Sequence[Contender], rounds: int, measure: Callable[[Contender], T]
+    ) -> dict[str, list[T]]:
+        """Measure in a new order each round, so that drift hits all alike. One more warms up."""
         rng = self.random()
-        samples: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-        for number in range(rounds + 1):
+        results: dict[str, list[T]] = {contender.name: [] for contender in contenders}
+        for _ in range(1 + rounds):
             for contender in rng.sample(contenders, len(contenders)):
-                if (earlier := samples.pop(contender.name, None)) is not None:
+                if (earlier := results.pop(contender.name, None)) is not None:
                     with self.surviving(contender.name):
-                        taken = measure(contender)
-                        samples[contender.name] = earlier + taken if number else []
-        return samples
+                        results[contender.name] = [*earlier, measure(contender)]
+        return {name: taken[1:] for name, taken in results.items()}
 
     @contextmanager
     def surviving(self, name: str) -> Iterator[None]:
-        """A contender that fails gets no figure, and the run goes on."""
+        """Record a contender's failure, and go on."""
         try:
             yield
         except BenchError as error:
@@ -74,7 +107,17 @@ class Run:
 
     def _present(self, kinds: Kinds) -> Iterator[type[Contender]]:
         for kind in kinds:
-            if not (reason := kind.why_absent()):
+            if reason := kind.why_absent():
+                self.notes.append(f"{kind.name} is left out: {reason}.")
+            elif self.with_peers or issubclass(kind, Dealer | Direct):
                 yield kind
-            elif (note := f"{kind.name} is left out: {reason}.") not in self.notes:
-                self.notes.append(note)
+
+    def _read_logs(self, contender: Contender) -> None:
+        """Note our own warnings, so that no feature is off unnoticed, and keep logs if asked."""
+        if isinstance(contender, Dealer):
+            self.notes += [f"{self.row}: we logged: {text}" for text in contender.warnings()[:3]]
+        if self.logs:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            kept = tempfile.mkdtemp(prefix=f"{self.row}-{contender.name}-", dir=self.logs)
+            for log in contender.folder.glob("*.log"):
+                shutil.copy(log, kept)

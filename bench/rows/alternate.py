@@ -1,28 +1,21 @@
-"""One client alternating between two conflicting models: holding a card for it can only hurt.
+"""One client alternates between two conflicting models, so lingering for it can only hurt.
 
-Two stand-ins share one card and take 1 s to load. The first is loaded beforehand. Then the client
-makes 10 one-token turns with no pause, each on the other model. `direct` is the loads alone: the
-same exits and starts, made by the benchmark. The figure is the total time as a multiple of that.
+Two stand-ins share one card and load in 1.2 s. The client makes 10 one-token turns with no pause,
+each on the other model. `no proxy` is the loads alone.
 """
 
-from bench.contenders import Contender, Dealer, Direct, LlamaSwap
+from bench.contenders import SWAPPERS, Direct
 from bench.models import paced
 from bench.results import Line, Target, pick
 from bench.run import Run
-from bench.workload import Turn, play
+from bench.workload import LOAD, TOKEN_SECONDS, Turn, play
 
 
 def measure(run: Run) -> list[Line]:
-    models = [paced(name, load=1) for name in "ab"]
-    script = [Turn(models[n % 2], tokens=1) for n in range(1 + run.size(10, quick=2))]
-
-    def alternate(contender: Contender) -> float:
-        return sum(play(contender, script).turns[0][1:])
-
-    seconds = run.each([Direct, LlamaSwap, Dealer], models, alternate)
-    alone = seconds.get(Direct.name)
-    multiples = pick(seconds, lambda total: total / alone) if alone else {}
-    return [
-        Line("One client alternating: time", "s", seconds),
-        Line("As a multiple of the loads alone", "", multiples, (Target(1.2),), has_ratios=False),
-    ]
+    models = [paced(name, load=LOAD, token=TOKEN_SECONDS) for name in "ab"]
+    script = [Turn(models[n % 2], tokens=1) for n in range(run.size(10, quick=2))]
+    runs = run.repeat(
+        lambda _: run.each([*SWAPPERS, Direct], models, lambda c: play(c, script), at_once=True)
+    )
+    total = pick(runs, lambda outcome: outcome.total_wait)
+    return [Line("One client alternating: total waiting", "s", total, [Target(1.2, Direct.name)])]

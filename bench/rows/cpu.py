@@ -1,40 +1,43 @@
-"""CPU time for each streamed token.
+"""CPU time for each streamed token, with one stream and with 32.
 
-The stand-in streams 500 tokens in llama-server's event shape, one every 3 ms, so that each arrives
-by itself as from a real model. The cost is the user and system time of all the contender's own
-processes and threads over that reply, from the kernel's CPU clocks, divided by the tokens. It
-includes the request's fixed cost and any work just after the reply. Contenders take turns in 5
-rounds after one that warms up; the figure is the median.
+The stand-in streams in llama-server's event shape: 400 tokens 3 ms apart to one client, or 200
+tokens 8 ms apart to each of 32. The cost is the user and system time of all the contender's own
+processes and threads, from the kernel's CPU clocks, divided by the tokens. Five rounds follow each
+other with no gap, so a request's fixed cost and any work that is put off are counted too.
 """
 
-import time
-from statistics import median
+from functools import partial
+from itertools import pairwise
 
-from bench.bodies import question, request
 from bench.client import BenchError
-from bench.contenders import Contender, Dealer, LlamaSwap, Nginx
+from bench.contenders import PROXIES, Contender
 from bench.models import paced
-from bench.results import PEER, Line, Target, pick
+from bench.results import PEER, Line, Target
 from bench.run import Run
-
-MODEL = paced("model", token=0.003)
-AFTERMATH_SECONDS = 0.05
+from bench.workload import STREAMS, open_streams
 
 
 def measure(run: Run) -> list[Line]:
-    tokens = run.size(500, quick=200)
-    body = request(MODEL.name, question(), tokens, stream=True)
+    cases = [
+        ("CPU for each streamed token", 1, 400, 0.003),
+        (f"The same with {STREAMS} streams", STREAMS, 200, 0.008),
+    ]
+    lines = []
+    for label, streams, tokens, pace in cases:
+        rounds, tokens = run.size((5, tokens), quick=(1, 20))
+        cost = partial(_microseconds, streams=streams, tokens=tokens, rounds=rounds)
+        samples = run.each(PROXIES, [paced("model", token=pace, slots=STREAMS)], cost)
+        lines.append(Line(label, "µs", samples, [Target(1, PEER)]))
+    return lines
 
-    def stream(contender: Contender) -> list[float]:
-        with contender.client() as client:
-            before = contender.server.cpu_seconds()
-            reply = client.chat(MODEL.name, body)
-            time.sleep(AFTERMATH_SECONDS)
-            spent = contender.server.cpu_seconds() - before
-        if (received := reply.body.count(b'"delta":{"content":')) != tokens:
-            raise BenchError(f"{received} of {tokens} tokens arrived")
-        return [1e6 * spent / tokens]
 
-    with run.together([Nginx, LlamaSwap, Dealer], [MODEL]) as contenders:
-        samples = run.in_rounds(contenders, run.size(5, quick=1), stream)
-    return [Line("CPU per streamed token", "µs", pick(samples, median), (Target(1, of=PEER),))]
+def _microseconds(contender: Contender, streams: int, tokens: int, rounds: int) -> list[float]:
+    (model,), readings = contender.models, []
+    for length in [1] + [tokens] * rounds:  # the first round loads the model
+        with open_streams(contender, [model] * streams, length, over=0.01) as clients:
+            for client in clients:
+                received = client.receive_chat(model.name).body.count(b'"delta":{"content":')
+                if received != length:
+                    raise BenchError(f"{received} of {length} tokens arrived")
+        readings.append(contender.server.cpu_seconds())
+    return [1e6 * (after - before) / (streams * tokens) for before, after in pairwise(readings)]

@@ -1,51 +1,63 @@
-"""The latency added to a small request and to one of 400 KB.
+"""The latency added to a request: small, large, beside 32 streams, and on the real llama-server.
 
-The stand-in answers at once with 32 tokens, `usage` and `timings`, not streamed. The small body is
-a two-message chat. The large one is an agent's conversation: ten tools and some 300 messages of
-tool calls and source code. One client sends one request at a time over a kept connection. It
-pauses after each, so that work which a proxy does after a reply is not charged to the next request.
+One client sends requests back to back over a kept connection, so work that a proxy puts off until
+after a reply delays the next request. All contenders run at once, each with a backend of its own,
+and are measured in shuffled rounds. A round's sample is its median less that of `no proxy`.
 
-All contenders run at once, each with a backend of its own, and take turns in 40 rounds after one
-that warms up. A round is 50 small or 10 large requests. The round trip is the median over all of
-them; what a contender adds is its median less that of `direct`.
+The stand-in answers at once, not streamed. The small body is a two-message chat. The large one is
+an agent's conversation: ten tools and some 300 messages. Each of the 32 streams gets a token every
+20 ms. The real llama-server answers one token from a tiny model, and there our KV store is on.
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
 from bench.bodies import agent_request, question, request
-from bench.contenders import Contender, Dealer, Direct, LlamaSwap, Nginx
-from bench.models import paced
-from bench.results import PEER, Line, Target, pick
+from bench.contenders import ALL, Contender, Direct
+from bench.models import Model, gguf_file, paced, real
+from bench.results import PEER, Line, Samples, Target, beyond
 from bench.run import Run
+from bench.workload import STREAMS, open_streams
 
-MODEL = paced("model")
-TARGETS = (Target(0.5, of=PEER), Target(1, of=PEER))
+ROUND_SECONDS = 0.1
+NAME = "model"
 
 
 def measure(run: Run) -> list[Line]:
-    small = request(MODEL.name, question(), tokens=32, stream=False)
-    large = agent_request(MODEL.name, run.random(), 400_000, tokens=32, stream=False)
-    lines = []
-    with run.together([Direct, Nginx, LlamaSwap, Dealer], [MODEL]) as contenders:
-        for size, body, count, pause in ("small", small, 50, 0.001), ("400 KB", large, 10, 0.01):
-            one_round = partial(_round_trips, body=body, count=count, pause=pause)
-            samples = run.in_rounds(contenders, run.size(40, quick=4), one_round)
-            trips = pick(samples, lambda seconds: 1000 * median(seconds))
-            base = trips.get(Direct.name)
-            added = {name: ms - base for name, ms in trips.items() if base and name != Direct.name}
-            lines += [
-                Line(f"Latency added to a {size} request", "ms", added, TARGETS),
-                Line("Its whole round trip", "ms", trips),
-            ]
-    return lines
+    def added(model: Model, one_round: Callable[[Contender], float]) -> Samples:
+        with run.together(ALL, [model]) as contenders:
+            return beyond(run.in_rounds(contenders, run.size(15, quick=1), one_round), Direct.name)
+
+    def alone(body: bytes) -> Callable[[Contender], float]:
+        return partial(_round_trip_ms, body=body)
+
+    stand_in, small = paced(NAME), request(NAME, question(), tokens=32)
+    large = agent_request(NAME, run.random(), 400_000, tokens=32)
+    streaming = paced(NAME, token=0.02, slots=2 * STREAMS)
+    tiny = real(NAME, gguf_file("tiny-llama"), ctx_size=512)
+    samples = {
+        "Latency added to a small request": added(stand_in, alone(small)),
+        f"The same beside {STREAMS} streams": added(streaming, _beside_streams),
+        "The same on the real llama-server": added(tiny, alone(request(NAME, question(), 1))),
+        "Latency added to a 400 KB request": added(stand_in, alone(large)),
+    }
+    return [Line(label, "ms", taken, [Target(1, PEER)]) for label, taken in samples.items()]
 
 
-def _round_trips(contender: Contender, body: bytes, count: int, pause: float) -> list[float]:
-    seconds = []
-    with contender.client() as client:
-        for _ in range(1 + count):
-            seconds.append(client.chat(MODEL.name, body).seconds)
-            time.sleep(pause)
-    return seconds[1:]  # the first also paid for the connection
+def _round_trip_ms(contender: Contender, body: bytes) -> float:
+    with contender.client(contender.models[0]) as client:
+        client.chat(NAME, body)  # this one pays for the connection
+        seconds, end = [], time.monotonic() + ROUND_SECONDS
+        while not seconds or time.monotonic() < end:
+            seconds.append(client.chat(NAME, body).seconds)
+    return 1000 * median(seconds)
+
+
+def _beside_streams(contender: Contender) -> float:
+    with open_streams(contender, [contender.models[0]] * STREAMS, tokens=12, over=0.02) as clients:
+        milliseconds = _round_trip_ms(contender, request(NAME, question(), tokens=0))
+        for client in clients:
+            client.receive_chat(NAME)
+    return milliseconds

@@ -1,40 +1,40 @@
-"""Resident memory after 5,000 requests and after 100,000.
+"""Resident memory after 5,000 requests from 32 clients, and its growth over 25,000 more.
 
-Four clients send requests as fast as the stand-in answers. Every request is a new conversation, so
+The clients send requests as fast as the stand-in answers. Every request is a new conversation, so
 anything kept for each one shows as growth. One in 10 is streamed, and one in 100 is an agent's
-conversation of 30 KB. The figure is the sum of the RSS of all the contender's own processes (pages
-that they share count twice); backends are left out. "Flat" is taken to mean 2 MiB of growth at
-most, which is 22 bytes a request. By default llama-swap keeps compressed copies of requests and
-replies, and most of its memory goes with that; `captureBuffer: 0` would turn it off.
+conversation of 30 KB. The figure is the sum of the RSS of the contender's own processes, in which
+shared pages count twice. Backends are left out. It is measured once.
 
 Failed requests are counted. Like llama-server, the stand-in closes its connection after a stream
-without saying so, and at this rate a proxy that pools connections loses a few requests to that.
+without saying so, and at this rate a proxy that pools connections loses some requests to that.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from bench.bodies import agent_request, question, request
 from bench.client import BenchError
-from bench.contenders import Contender, Dealer, LlamaSwap, Nginx
+from bench.contenders import PROXIES, Contender
 from bench.models import paced
 from bench.results import Line, Target, pick
 from bench.run import Run
+from bench.workload import STREAMS
 
-MODEL = paced("model")
-CLIENTS = 4
-MIB = 1 << 20
+MODEL = paced("model", slots=STREAMS)
 
 
 class Footprint(NamedTuple):
+    """A contender's MiB at the two readings, and how many of its requests failed."""
+
     early: float
     late: float
     failed: int
 
 
 def measure(run: Run) -> list[Line]:
-    early, late = run.size(5_000, quick=500), run.size(100_000, quick=2_000)
-    agent = agent_request(MODEL.name, run.random(), 30_000, tokens=16, stream=False)
+    early, late = run.size((5_000, 30_000), quick=(320, 960))
+    agent = agent_request(MODEL.name, run.random(), 30_000, tokens=16)
 
     def body(number: int) -> bytes:
         if number % 100 == 1:
@@ -43,30 +43,31 @@ def measure(run: Run) -> list[Line]:
 
     def send(contender: Contender, numbers: range) -> int:
         failed = 0
-        with contender.client() as client:
+        with contender.client(MODEL) as client:
             for number in numbers:
                 try:
                     client.chat(MODEL.name, body(number))
                 except BenchError:
                     failed += 1
-                    if failed > len(numbers) / 10:  # refusing requests takes little memory
+                    if failed > len(numbers) / 2:  # refusing requests takes little memory
                         raise
         return failed
 
-    def footprint(contender: Contender) -> Footprint:
+    def footprint(contender: Contender) -> list[Footprint]:
         sizes, failed = [], 0
-        with ThreadPoolExecutor(CLIENTS) as pool:
+        with ThreadPoolExecutor(STREAMS) as pool:
             for numbers in range(early), range(early, late):
-                shares = [numbers[n::CLIENTS] for n in range(CLIENTS)]
-                failed += sum(pool.map(send, [contender] * CLIENTS, shares))
-                sizes.append(contender.server.resident_bytes() / MIB)
-        return Footprint(sizes[0], sizes[1], failed)
+                shares = [numbers[n::STREAMS] for n in range(STREAMS)]
+                failed += sum(pool.map(partial(send, contender), shares))
+                sizes.append(contender.server.resident_bytes() / 2**20)
+        return [Footprint(*sizes, failed)]
 
-    results = run.each([Nginx, LlamaSwap, Dealer], [MODEL], footprint)
-    limit, growth = (Target(100),), pick(results, lambda r: r.late - r.early)
+    results = run.each(PROXIES, [MODEL], footprint)
+    growth = pick(results, lambda r: r.late - r.early)
     return [
-        Line(f"Memory after {early:,} requests", "MiB", pick(results, lambda r: r.early), limit),
-        Line(f"After {late:,}", "MiB", pick(results, lambda r: r.late), limit),
-        Line("Growth", "MiB", growth, (Target(2),), has_ratios=False),
-        Line("Failed requests", "", pick(results, lambda r: r.failed), has_ratios=False),
+        Line(
+            f"Memory after {late:,} requests", "MiB", pick(results, lambda r: r.late), [Target(100)]
+        ),
+        Line(f"Growth since request {early:,}", "MiB", growth),
+        Line("Failed requests", "", pick(results, lambda r: r.failed)),
     ]

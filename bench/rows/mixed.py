@@ -1,61 +1,71 @@
-"""Several agents with uneven pauses and a person chatting, on loads of unequal cost.
+"""Three agents with uneven pauses and a person chatting, on loads of unequal cost.
 
-Four stand-ins on four cards. `large` takes all four and loads in 1.5 to 2.5 s; `coder` and `writer`
-both take the last two and load in 0.7 to 1.3 s; `chat` takes the first, so it can run beside
-either, and loads in 0.3 to 0.7 s. Three agents, one on each of the first three, make 12 turns of
-0.1 to 0.4 s. Their pauses are log-normal: 0.06 s at the median, one in ten over 0.3 s, 2 s at most.
-A person makes 6 turns of 0.3 to 0.8 s on `chat`, 1 to 4 s apart. The seed draws every time, and all
-contenders get the same script. Waiting is the time of a turn less that of its tokens.
+Four stand-ins share four cards. `large` takes all four and loads in 2.2 s. `coder` and `writer`
+both take the last two and load in 1.2 s. `chat` takes the first, so it can run beside either, and
+loads in 0.2 s. An agent on each of the first three makes 12 turns of 0.1 to 0.4 s. Its pauses are
+log-normal: 0.06 s at the median, one in ten over 0.3 s, 2 s at most. A person makes 6 turns of 0.3
+to 0.8 s on `chat`, 1 to 4 s apart. Each repeat draws other scripts, the same for all contenders.
+
+The scripts are also played with the person ranked first: by `X-Dealer-Priority: high` for us, and
+by its model's priority in llama-swap. The router has no priorities.
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from random import Random
 
-from bench.contenders import Dealer, LlamaSwap
-from bench.models import Model, paced
+from bench.contenders import SWAPPERS, Dealer, LlamaSwap
+from bench.models import paced
 from bench.results import PEER, Line, Target, pick
-from bench.run import Run
-from bench.workload import TOKEN_SECONDS, Outcome, Turn, play
+from bench.run import Kinds, Run
+from bench.workload import LOAD, QUICK_LOAD, SLOW_LOAD, TOKEN_SECONDS, Outcome, Turn, play
 
-MODELS = {  # cards, and the range of the load time
-    "large": (("CPU0", "CPU1", "CPU2", "CPU3"), 1.5, 2.5),
-    "coder": (("CPU2", "CPU3"), 0.7, 1.3),
-    "writer": (("CPU2", "CPU3"), 0.7, 1.3),
-    "chat": (("CPU0",), 0.3, 0.7),
-}
+AGENTS = [
+    paced("large", 0, 1, 2, 3, load=SLOW_LOAD, token=TOKEN_SECONDS),
+    paced("coder", 2, 3, load=LOAD, token=TOKEN_SECONDS),
+    paced("writer", 2, 3, load=LOAD, token=TOKEN_SECONDS),
+]
+CHAT = paced("chat", 0, load=QUICK_LOAD, token=TOKEN_SECONDS)
 
 
-def generate(rng: Random, turns: int) -> tuple[list[Model], list[list[Turn]]]:
-    """The models and a script for each. The person's is the last."""
-    models = [
-        paced(name, cards, load=rng.uniform(least, most), token=TOKEN_SECONDS)
-        for name, (cards, least, most) in MODELS.items()
+def generate(rng: Random, turns: int, is_urgent: bool) -> list[list[Turn]]:
+    """Return a script for each model. The person's is the last."""
+
+    def pause() -> float:
+        return min(2, rng.lognormvariate(math.log(0.06), 1.25))
+
+    agents = [[Turn(m, rng.randint(10, 40), pause()) for _ in range(turns)] for m in AGENTS]
+    chat = replace(CHAT, is_urgent=is_urgent)
+    return [
+        *agents,
+        [Turn(chat, rng.randint(30, 80), rng.uniform(1, 4)) for _ in range(turns // 2)],
     ]
-    agents = [
-        [
-            Turn(model, rng.randint(10, 40), min(2, rng.lognormvariate(math.log(0.06), 1.25)))
-            for _ in range(turns)
-        ]
-        for model in models[:-1]
-    ]
-    person = [Turn(models[-1], rng.randint(30, 80), rng.uniform(1, 4)) for _ in range(turns // 2)]
-    return models, [*agents, person]
 
 
 def measure(run: Run) -> list[Line]:
-    models, scripts = generate(run.random(), run.size(12, quick=2))
+    def outcomes(kinds: Kinds, is_urgent: bool) -> dict[str, list[Outcome]]:
+        def once(rng: Random) -> dict[str, Outcome]:
+            scripts = generate(rng, run.size(12, quick=2), is_urgent)
+            models = [script[0].model for script in scripts]
+            return run.each(kinds, models, lambda c: play(c, *scripts), at_once=True)
 
-    def waits(outcome: Outcome) -> list[list[float]]:
+        return run.repeat(once)
+
+    with ThreadPoolExecutor() as pool:
+        equal, ranked = pool.map(outcomes, [SWAPPERS, [Dealer, LlamaSwap]], [False, True])
+
+    def lines(runs: dict[str, list[Outcome]], label: str, *for_person: Target) -> list[Line]:
+        total = pick(runs, lambda outcome: outcome.total_wait)
+        person = pick(runs, lambda outcome: max(outcome.waits[-1]))
         return [
-            [took - turn.tokens * TOKEN_SECONDS for turn, took in zip(script, times, strict=True)]
-            for script, times in zip(scripts, outcome.turns, strict=True)
+            Line(f"{label}: total waiting", "s", total, [Target(0.5, PEER)]),
+            Line("Longest wait", "s", pick(runs, lambda outcome: outcome.longest_wait)),
+            Line("The person's longest wait", "s", person, for_person),
+            Line("Loads", "", pick(runs, lambda outcome: outcome.loads)),
         ]
 
-    results = run.each([LlamaSwap, Dealer], models, lambda contender: play(contender, *scripts))
-    total = pick(results, lambda r: sum(map(sum, waits(r))))
     return [
-        Line("Three agents and a person: total waiting", "s", total, (Target(0.5, of=PEER),)),
-        Line("The person's share of it", "s", pick(results, lambda r: sum(waits(r)[-1]))),
-        Line("Longest wait", "s", pick(results, lambda r: max(map(max, waits(r))))),
-        Line("Loads", "", pick(results, lambda r: r.loads)),
+        *lines(equal, "Three agents and a person"),
+        *lines(ranked, "With the person ranked first", Target(1, PEER)),
     ]

@@ -1,50 +1,39 @@
-"""The time that a swap adds to the backend's own exit and load.
+"""The time that a swap adds to the backend's own exit and load, with nothing to save or restore.
 
-One client asks for one token from a model that is not loaded; each request evicts an idle model.
-`direct` makes the same exits, starts and requests from within the benchmark, and asks for /health
-every 2 ms. Contenders take turns in 9 rounds of one swap. The figure is the median of a contender's
-differences from `direct`, round by round.
+One client asks for one token from a model that is not loaded, which evicts an idle one. The request
+is too short for a snapshot; the warm and snapshot rows have those. `no proxy` makes the same exits,
+starts and requests, and asks for /health every 2 ms. The figure is the median of a contender's
+differences from that, over 7 rounds of one swap each.
 
 What a proxy adds depends on where in its polling period a load ends. So the stand-ins' load times
-are spread evenly over a whole second, from 0.3 to 1.3 s, at an offset drawn from the seed. The
-second line swaps two SmolLM2 files on the real llama-server, which lets router mode take part. It
-has one load time, and so no such spread.
+are spread evenly over a whole second, from 0.3 to 1.3 s. The second line swaps two SmolLM2 files on
+the real llama-server. It has one load time, and so no such spread.
 """
 
 from itertools import cycle
-from statistics import median
 
-from bench.bodies import question
-from bench.contenders import Contender, Dealer, Direct, LlamaSwap, Router
+from bench.contenders import SWAPPERS, Contender, Direct
 from bench.models import Model, paced, smol_pair
-from bench.results import Line, Target
-from bench.run import Kinds, Run
-from bench.workload import take_turn
+from bench.results import Line, Samples, Target, beyond
+from bench.run import Run
+from bench.workload import ask
 
 
 def measure(run: Run) -> list[Line]:
-    swaps, offset = run.size(9, quick=2), run.random().random()
+    swaps, offset = run.size(7, quick=1), run.random().random()
     spread = [paced(f"m{n}", load=0.3 + (n + offset) / swaps) for n in range(swaps)]
-    stand_ins = [paced("first"), *spread]
-    on_stand_ins = _added(run, [LlamaSwap, Dealer], stand_ins, swaps)
-    on_real = _added(run, [Router, LlamaSwap, Dealer], smol_pair(), swaps)
+    on_stand_ins = _added(run, [paced("first"), *spread], swaps)
     return [
-        Line("Time that a swap adds", "ms", on_stand_ins, (Target(50),)),
-        Line("The same on the real llama-server", "ms", on_real),
+        Line("Added to a swap, with no save or restore", "ms", on_stand_ins, [Target(50)]),
+        Line("The same on the real llama-server", "ms", _added(run, smol_pair(), swaps)),
     ]
 
 
-def _added(run: Run, kinds: Kinds, models: list[Model], swaps: int) -> dict[str, float]:
-    with run.together([Direct, *kinds], models) as contenders:
+def _added(run: Run, models: list[Model], swaps: int) -> Samples:
+    with run.together([*SWAPPERS, Direct], models) as contenders:
         order = {contender: cycle(models) for contender in contenders}
 
-        def swap(contender: Contender) -> list[float]:
-            return [take_turn(contender, next(order[contender]), question(), tokens=1)]
+        def swap_ms(contender: Contender) -> float:
+            return 1000 * ask(contender, next(order[contender])).seconds
 
-        results = run.in_rounds(contenders, swaps, swap)
-    if not (own := results.pop(Direct.name, None)):
-        return {}
-    return {
-        name: 1000 * median(took - base for took, base in zip(times, own, strict=True))
-        for name, times in results.items()
-    }
+        return beyond(run.in_rounds(contenders, swaps, swap_ms), Direct.name)

@@ -1,75 +1,50 @@
 """The next turn of a long conversation, after its model was evicted.
 
-Real llama-server, SmolLM2-135M on one CPU thread. A conversation of about `--tokens` gets a
-reply, a short request to a second model on the same card evicts the first, and the conversation
-goes on with one more question. Replies have 8 tokens at most. That last turn is timed from request
-to reply, load included, once. Reuse is its `cache_n` as a share of the prompt. The evicting request
-is timed too, since it pays for the save. `direct` is never evicted: no restore could do better.
+The real llama-server runs SmolLM2-135M on one thread. A conversation of 3,000 tokens gets a reply.
+Then, three times, a short request to a conflicting model evicts the first, and the conversation
+goes on with one more question, which is timed from request to reply. Replies have 8 tokens.
+`no proxy` is never evicted, so no restore could do better.
 
-The turn's new tokens and its reply are slow on a CPU at this length, and every contender pays for
-them. So a further line gives the turn without the backend's own `prompt_ms` and `predicted_ms`.
+The evicting request comes at once, so the first one pays for the whole save.
 """
 
-from dataclasses import dataclass
-
-from bench.bodies import Message, prose, question, request
+from bench.bodies import followed_up, notes
 from bench.client import Reply
-from bench.contenders import Contender, Dealer, Direct, LlamaSwap, Router
-from bench.models import Model, smol_pair
+from bench.contenders import SWAPPERS, Contender, NeverSwapped
+from bench.models import smol_pair
 from bench.results import PEER, Line, Target, pick
 from bench.run import Run
+from bench.workload import ask
 
-
-@dataclass(frozen=True)
-class Return:
-    turn: Reply
-    eviction_seconds: float | None
-
-    @property
-    def prompt_tokens(self) -> int:
-        return int(self.turn.json()["usage"]["prompt_tokens"])
-
-    @property
-    def reused_percent(self) -> float:
-        return float(100 * self.turn.json()["timings"]["cache_n"] / self.prompt_tokens)
-
-    @property
-    def seconds_beside_tokens(self) -> float:
-        timings = self.turn.json()["timings"]
-        return float(self.turn.seconds - (timings["prompt_ms"] + timings["predicted_ms"]) / 1000)
+REPLY_TOKENS = 8
 
 
 def measure(run: Run) -> list[Line]:
-    rng, (model, other) = run.random(), smol_pair()
-    history = question("Here are my notes. Please keep them in mind.")
-    for _ in range(run.size(run.conversation_tokens // 200, quick=6)):
-        history += [
-            {"role": "assistant", "content": "Noted. Go on."},
-            {"role": "user", "content": prose(rng, 20)},
-        ]
+    model, other = smol_pair()
+    tokens = run.size(3000, quick=1200)
+    history = notes(run.random(), tokens)
 
-    def come_back(contender: Contender) -> Return:
-        answer = _ask(contender, model, history).json()["choices"][0]["message"]
-        eviction = None
-        if not isinstance(contender, Direct):
-            eviction = _ask(contender, other, question()).seconds
-        messages = [*history, answer, {"role": "user", "content": "What opens the window?"}]
-        return Return(_ask(contender, model, messages), eviction)
+    def come_back(contender: Contender) -> list[tuple[Reply, Reply]]:
+        messages, rounds = history, []
+        reply = ask(contender, model, messages, REPLY_TOKENS)
+        for _ in range(run.repeats):
+            eviction = ask(contender, other)
+            messages = followed_up(messages, reply, "What opens the window?")
+            reply = ask(contender, model, messages, REPLY_TOKENS)
+            rounds.append((eviction, reply))
+        return rounds
 
-    results = run.each([Direct, Router, LlamaSwap, Dealer], [model, other], come_back)
-    tokens = max((result.prompt_tokens for result in results.values()), default=0)
-    evictions = {name: r.eviction_seconds for name, r in results.items() if r.eviction_seconds}
-    reused = pick(results, lambda r: r.reused_percent)
-    fifth = Target(0.2, of=PEER if PEER in results else Router.name)
+    results = run.each([*SWAPPERS, NeverSwapped], [model, other], come_back)
+    turns = {name: [turn for _, turn in rounds] for name, rounds in results.items()}
+    first_eviction = {name: [rounds[0][0].seconds] for name, rounds in results.items()}
+    label = f"Next turn of {tokens:,} tokens after an eviction, with load and restore"
     return [
-        Line(f"Reused of {tokens:,} tokens", "%", reused, (Target(98, at_least=True),), False),
-        Line("Next turn after an eviction", "s", pick(results, lambda r: r.turn.seconds), (fifth,)),
-        Line("Of that, load and restore", "s", pick(results, lambda r: r.seconds_beside_tokens)),
-        Line("The evicting request", "s", evictions),
+        Line(label, "s", pick(turns, lambda turn: turn.seconds), [Target(0.2, PEER)]),
+        Line(
+            "Tokens reused",
+            "%",
+            pick(turns, lambda t: t.reused_percent),
+            [Target(98, at_least=True)],
+        ),
+        Line("The first evicting request, with the save (one run)", "s", first_eviction),
     ]
-
-
-def _ask(contender: Contender, model: Model, messages: list[Message]) -> Reply:
-    with contender.client() as client:
-        body = request(model.name, messages, tokens=8, stream=False, temperature=0)
-        return client.chat(model.name, body)

@@ -1,27 +1,30 @@
 """A stand-in for llama-server that takes set times and next to no CPU. The benchmark runs it.
 
-It loads for --load-seconds, then answers /v1/chat/completions with `max_tokens` tokens, one each
---token-seconds, for any number of requests at once. On the wire it copies llama-server: the
+`--model NAME.gguf` takes its times and its size from NAME.json. It loads, and then answers
+/v1/chat/completions with `max_tokens` tokens at a set pace. On the wire it copies llama-server: the
 headers and events, 503 while loading, a keep-alive of 5 s and 100 requests, and a connection that
 closes after every stream. Bodies are searched, not parsed, so that a large one costs little more.
+
+It also lists four cards, reports its memory when measured, and can be a child of llama.cpp's
+router. It has no KV cache, so the benchmark gives it `kv_cache: false`.
 """
 
-import time
-
-STARTED = time.monotonic()  # before the other imports, which count as part of the load
-
-# ruff: noqa: E402
 import argparse
 import asyncio
 import os
 import re
 import signal
+import sys
+import time
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
 import orjson
 import uvloop
 
+CARDS, CARD_GIB = [f"ROCm{number}" for number in range(4)], 32
+CONTEXT = 131072
 KEEP_ALIVE_SECONDS, KEEP_ALIVE_REQUESTS = 5, 100
 BYTES_PER_TOKEN = 4
 WORDS = [" the", " function", " returns", " a", " list", " of", " open", " files", "."]
@@ -30,7 +33,15 @@ CLOSE = re.compile(rb"(?i)\r\nconnection: *close")
 MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 STREAM = re.compile(rb'"stream": ?true')
 KEEP_ALIVE = f"Keep-Alive: timeout={KEEP_ALIVE_SECONDS}, max={KEEP_ALIVE_REQUESTS}"
-PROPS = {"total_slots": 4, "default_generation_settings": {"n_ctx": 131072}}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a stand-in's model would take. Its memory is spread evenly over its cards."""
+
+    load_seconds: float  # from the start of the process
+    token_seconds: float
+    gib: float
 
 
 def head(status, *headers):
@@ -47,6 +58,8 @@ def error(code, kind, message):
 
 
 class Replies:
+    """The bodies and events of one model's replies, mostly made in advance."""
+
     def __init__(self, model, token_seconds):
         self.model, self.token_seconds = model, token_seconds
         self.opening = self._event({"role": "assistant", "content": None})
@@ -79,7 +92,7 @@ class Replies:
             "created": int(time.time()),
             "id": "chatcmpl-JGzzLpey8i7sh56YNKU5OnJserjOIp1h",
             "model": self.model,
-            "system_fingerprint": "b1-3c585b3",
+            "system_fingerprint": "b1-f5e6915",
             "object": kind,
         }
 
@@ -100,8 +113,10 @@ class Replies:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, replies, ready_at):
-        self.replies, self.ready_at = replies, ready_at
+    """One HTTP connection. It has one timer at a time: for the next token, or to close it."""
+
+    def __init__(self, replies, pages, ready_at):
+        self.replies, self.pages, self.ready_at = replies, pages, ready_at
         self.loop = asyncio.get_running_loop()
         self.received = bytearray()
         self.served = 0
@@ -125,15 +140,13 @@ class Connection(asyncio.Protocol):
         self.served += 1
         self.last = self.served == KEEP_ALIVE_REQUESTS or CLOSE.search(request, 0, end)
         method, target, _ = request[:end].split(b" ", 2)
-        route = (method + b" " + target).partition(b"?")[0]
+        route = bytes(method + b" " + target).partition(b"?")[0]
         if time.monotonic() < self.ready_at:
             self.answer(503, error(503, "unavailable_error", "Loading model"))
         elif route == b"POST /v1/chat/completions":
             self.complete(request, end + 4)
-        elif route == b"GET /health":
-            self.answer(200, {"status": "ok"})
-        elif route == b"GET /props":
-            self.answer(200, PROPS)
+        elif route in self.pages:
+            self.answer(200, self.pages[route])
         else:
             self.answer(404, error(404, "not_found_error", "File Not Found"))
 
@@ -178,35 +191,69 @@ class Connection(asyncio.Protocol):
         self.transport.close()
 
 
-async def serve(args):
+def process_age():
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def memory(profile, cards):
+    size, share = CARD_GIB << 30, round(profile.gib * 2**30 / len(cards))
+    sizes = {"total": size, "free": size, "model": share, "context": 0, "compute": 0}
+    return {"n_ctx": CONTEXT, "devices": [{"kind": "device", "name": c, **sizes} for c in cards]}
+
+
+def tell_router(state, payload):
+    message = orjson.dumps({"state": state, "payload": payload}).decode()
+    print(f"cmd_child_to_router:state:{message}", flush=True)
+
+
+async def serve(args, profile):
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, os._exit, 0)
-    replies = Replies(args.alias, args.token_seconds)
+    ready_at = time.monotonic() - process_age() + profile.load_seconds
+    replies = Replies(args.alias, profile.token_seconds)
+    props = {"total_slots": args.parallel, "model_path": str(args.model), "is_sleeping": False}
+    pages = {
+        b"GET /health": {"status": "ok"},
+        b"GET /props": props | {"default_generation_settings": {"n_ctx": CONTEXT}},
+    }
 
     def connection():
-        return Connection(replies, STARTED + args.load_seconds)
+        return Connection(replies, pages, ready_at)
 
     if args.host.endswith(".sock"):
         server = await loop.create_unix_server(connection, args.host)
     else:
         server = await loop.create_server(connection, args.host, args.port)
+    if "LLAMA_SERVER_ROUTER_PORT" in os.environ:
+        loop.add_reader(sys.stdin, os._exit, 0)  # the router's only command is to exit
+        await asyncio.sleep(ready_at - time.monotonic() + 0.001)
+        tell_router("ready", {})
     await server.serve_forever()
 
 
 def main():
+    if "--list-devices" in sys.argv:
+        size = CARD_GIB << 10
+        print(*(f"  {card}: paced card ({size} MiB, {size} MiB free)" for card in CARDS), sep="\n")
+        return
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version="paced backend")
+    parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8080)
     parser.add_argument("--alias", default="paced")
-    parser.add_argument("--load-seconds", type=float, default=0)
-    parser.add_argument("--token-seconds", type=float, default=0)
-    parser.add_argument("--journal", type=Path, help="a file that gains a line at each start")
-    parser.add_argument("--version", "--list-devices", action="version", version="paced backend")
+    parser.add_argument("--device", type=lambda text: text.split(","), default=CARDS)
+    parser.add_argument("--parallel", type=int, default=4)
+    parser.add_argument("--log-file", type=Path, default=Path(os.devnull))
     args, _ = parser.parse_known_args()
-    if args.journal:
-        with args.journal.open("a") as journal:
-            print(args.alias, file=journal)
-    uvloop.run(serve(args))
+    profile = Profile(**orjson.loads(args.model.with_suffix(".json").read_bytes()))
+    if os.environ.get("LLAMA_SERVER_CHILD_ROLE") == "measure":
+        needs = dict.fromkeys(["min", "max"], memory(profile, args.device))
+        tell_router("measuring", {"result": "measured", "n_ctx_train": CONTEXT, **needs})
+        return
+    args.log_file.write_text(f"load_model: loading model '{args.model}'\n")
+    uvloop.run(serve(args, profile))
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def _compare(
     likeness = sum(len(text) for _, text in set(earlier) & set(later))
     for (old_path, old), (path, new) in zip(earlier, later, strict=False):
         if (old_path, old) != (path, new):
-            at = len(os.path.commonprefix([old, new]))
+            at = len(os.path.commonprefix([old, new]))  # noqa: RUF071
             excerpt = slice(max(0, at - _EXCERPT), at + _EXCERPT)
             return likeness + at, Difference(request_id, path, old[excerpt], new[excerpt])
     if len(later) > len(earlier):

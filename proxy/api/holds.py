@@ -123,8 +123,8 @@ class HoldRoutes:
         stored = StoredHold(id=self._last_id, cards=cards, until=until)
         hold = self._begin(stored)
         if asked.force:
-            error = cancelled(f"the operator ended this reply; {stored.refusal}")
-            self._relay.interrupt_where(lambda info: not set(cards).isdisjoint(info.cards), error)
+            ending = cancelled(f"the operator ended this reply; {stored.refusal}")
+            self._relay.interrupt_where(lambda info: not set(cards).isdisjoint(info.cards), ending)
         await asyncio.shield(self._tasks.start(self._save()))
         return await json_lines(request, self._report(stored, hold))
 

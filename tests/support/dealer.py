@@ -15,6 +15,7 @@ import urllib3
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+REQUEST_TIMEOUT = float(os.environ.get("TEST_REQUEST_TIMEOUT", "120"))
 STANDIN = Path(__file__).with_name("standin.py")
 
 
@@ -117,12 +118,12 @@ class Dealer:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def request(self, method, path, headers=None, timeout=120, **options):
+    def request(self, method, path, headers=None, timeout=None, **options):
         """A urllib3 response. With preload_content=False it can be read as it arrives."""
         key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         headers = key if headers is None else headers
         return urllib3.PoolManager(retries=False).request(
-            method, self.url + path, headers=headers, timeout=timeout, **options
+            method, self.url + path, headers=headers, timeout=timeout or REQUEST_TIMEOUT, **options
         )
 
     def get(self, path, **options):

@@ -7,7 +7,6 @@ has at most one call in flight, and nobody waits for a call that is already over
 import asyncio
 import itertools
 import logging
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -52,7 +51,7 @@ class _DriverCall(Generic[T]):
 class Sampler(Observer):
     """Keeps each card's latest reading and its energy. No method raises a driver's error."""
 
-    def __init__(self, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, env: Mapping[str, str]) -> None:
         self.readings: dict[str, CardReading] = {}  # without the cards that do not answer
         self.card_joules: dict[str, float] = defaultdict(float)
         self.model_joules: dict[tuple[str, str], float] = defaultdict(float)  # by model and group
@@ -66,14 +65,13 @@ class Sampler(Observer):
         self._energy_gaps: Counter[str] = Counter()  # readings that gave no energy, by card
         self._owners: dict[str, list[tuple[str, str]]] = defaultdict(list)  # models and groups
 
-    def watch(self, cards: Sequence[str], devices: Mapping[str, Device]) -> Any:
+    def watch(self, cards: Sequence[str], devices: Mapping[str, Device]) -> None:
         """Set the cards to read. `devices` is what --list-devices printed. This never blocks."""
         listed = {family: of_family(family, devices) for family in FAMILIES_WITH_SENSORS}
         self._matches = {f: m for f, m in self._matches.items() if listed[f] == self._listed[f]}
         self._cards, self._listed = cards, listed
         self.readings = {card: self.readings[card] for card in cards if card in self.readings}
         self.silent &= set(cards)
-        return asyncio.gather()  # for the callers that still await this
 
     def launched(self, info: BackendInfo, reason: Reason) -> None:
         for card in info.cards:

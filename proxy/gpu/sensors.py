@@ -1,6 +1,5 @@
 """Matches the configuration's card names to hardware. Everything here blocks."""
 
-import os
 from collections.abc import Mapping, Sequence
 
 from proxy.gpu import amd, nvidia
@@ -18,7 +17,7 @@ class Sensors:
     def __init__(
         self,
         cards: Sequence[str],
-        env: Mapping[str, str] = os.environ,
+        env: Mapping[str, str],
         listed: Mapping[str, Device] | None = None,
     ) -> None:
         """`listed` is what --list-devices printed, to check the match against."""

@@ -1,10 +1,13 @@
-"""The recent past, for the status page: requests, who held which cards, and token totals."""
+"""The recent past of this run, in memory: requests, who owned which cards, and token totals."""
 
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from proxy.observe.history_db import HistoryDb
+from proxy.observe.history_file import Span
 from proxy.records import BackendInfo, Observer, Reason, RequestRecord, Usage
 
 REQUESTS_KEPT = 200
@@ -13,28 +16,20 @@ _LONGEST_ERROR = 300
 
 
 class Entry(NamedTuple):
+    """A request that has ended, with the number of that change."""
+
     number: int
     record: RequestRecord
 
 
-@dataclass(slots=True)
-class Span:
-    """One info on the timeline."""
-
-    number: int  # of its latest change
-    launch: int
-    model: str
-    cards: tuple[str, ...]
-    started: float
-    loaded: float | None = None
-    stopped: float | None = None
-    stop_reason: Reason | None = None
-
-
 class History(Observer):
-    """Every change takes the next number, so a reader can ask for what is new."""
+    """Keeps the latest requests and spans for the status page, and hands all of them to `db`.
 
-    def __init__(self) -> None:
+    Every change takes the next number, so that a reader can ask for what is new.
+    """
+
+    def __init__(self, db: HistoryDb | None = None) -> None:
+        self.db = db or HistoryDb(Path())  # never opened; only until app.py passes one
         self.started = time.time()
         self.latest = 0
         self.totals: dict[tuple[str, str], Usage] = defaultdict(Usage)  # by model and group
@@ -52,27 +47,27 @@ class History(Observer):
         if record.error:
             record = replace(record, error=record.error.partition("\n")[0][:_LONGEST_ERROR])
         self._requests.append(Entry(self._next(), record))
+        self.db.add(record)
         if record.usage:
             self.totals[record.model, record.group] += record.usage
 
     def launched(self, info: BackendInfo, reason: Reason) -> None:
-        span = Span(self._next(), info.id, info.model, info.cards, time.time())
-        self._open[info.id] = span
+        self._open[info.id] = Span(info.id, info.model, info.cards, time.time(), info.kind)
+        self._change(info)
 
     def loaded(self, info: BackendInfo, seconds: float) -> None:
-        self._change(info).loaded = time.time()
+        self._change(info, loaded=time.time())
 
     def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
-        self._change(info).stop_reason = reason
+        self._change(info, stop_reason=reason)
 
     def stopped(self, info: BackendInfo) -> None:
-        self._change(info).stopped = time.time()
+        self._change(info, stopped=time.time())
         self._closed.append(self._open.pop(info.id))
 
-    def _change(self, info: BackendInfo) -> Span:
-        span = self._open[info.id]
-        span.number = self._next()
-        return span
+    def _change(self, info: BackendInfo, **fields: Any) -> None:
+        self._open[info.id] = span = replace(self._open[info.id], number=self._next(), **fields)
+        self.db.add(span)
 
     def _next(self) -> int:
         self.latest += 1

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from panels import bars, dashboard, events, lines, timeline
+from panels import COLOURS, annotation, bars, dashboard, lines, stacks, timeline
 
 MODEL = 'model=~"$model"'
 TOKENS_PER_SECOND = "suffix:tok/s"
@@ -22,7 +22,7 @@ def now(gauge: str, by: str = "model") -> str:
 
 
 def per(amount: str, base: str) -> str:
-    """An idle model leaves a gap, not a zero."""
+    """Divide, and leave a gap where the base is 0, as for an idle model."""
     return f"{amount} / ({base} > 0)"
 
 
@@ -46,30 +46,51 @@ def by_card(gauge: str) -> dict[str, str]:
     return {"{{card}}": f"max by (card) (dealer_card_{gauge})"}
 
 
-def cards_called(word: str, condition: str) -> str:
-    return (
-        f'label_replace(max by (card) (dealer_card_owners) {condition}, "model", "{word}", "", "")'
+def cards_called(state: str, condition: str) -> str:
+    cards = f"max by (card) (dealer_card_owners) {condition}"
+    return f'label_replace({cards}, "state", "{state}", "", "")'
+
+
+def card_states() -> str:
+    """Give each card one `state`, in which a model of the configuration has a colour's index."""
+    owners = "max by (card, model) (dealer_card_owner)"
+    index = f"{owners} * on (model) group_left max by (model) (dealer_model_index)"
+    labelled = f'count_values by (card, model) ("colour", {index} % {len(COLOURS)})'
+    return " or on (card) ".join(
+        [
+            cards_called("(free)", "== 0"),
+            cards_called("(shared)", "> 1"),
+            f'label_join({labelled}, "state", ":", "colour", "model")',
+            f'label_join({owners}, "state", "", "model")',
+        ]
     )
 
 
-CARD_OWNERS = (
-    f"{cards_called('(free)', '== 0')} or {cards_called('(shared)', '> 1')}"
-    " or on (card) max by (card, model) (dealer_card_owner)"
-)
+def setup_changes() -> str:
+    """Find the loads whose build or flags differ from those of the model's previous load."""
+    loads = f"dealer_backend_loaded_timestamp_seconds{{{MODEL}}}"
+    previous = f"topk by (model, group) (1, last_over_time({loads}[7d] offset $__interval))"
+    return f"({loads} unless {previous}) and on (model, group) {previous}"
+
 
 AT_A_GLANCE = [
     timeline(
         "Who holds each card",
-        "A model holds a card from before its load until its process has gone.",
-        CARD_OWNERS,
+        "A model owns a card from before its load until its process has gone.",
+        card_states(),
+        band="card",
         width=9,
     ),
     lines(
         "How fast is each model",
-        "Output speed of one reply, counted when it ends. Live is an estimate while it streams.",
+        "Output speed of one reply, counted when it ends. Live is an estimate while it streams. "
+        "A server that measures no speed gets one by the proxy's clock.",
         TOKENS_PER_SECOND,
         {
             "{{model}} on {{group}}": speed("decoded_tokens_total", "generation_seconds_total"),
+            "{{model}} by the proxy's clock": per(
+                rate("clocked_tokens_total"), rate("clocked_seconds_total")
+            ),
             "{{model}} live": now("live_tokens_per_second"),
         },
         width=5,
@@ -93,7 +114,7 @@ AT_A_GLANCE = [
     ),
     lines(
         "Is anyone waiting",
-        "The most requests that waited for cards or for a load.",
+        "The most requests that waited for cards, a load or a slot.",
         "none",
         {
             "{{model}}": "sum by (model) "
@@ -117,31 +138,64 @@ TRAFFIC = [
         {"{{model}}": rate("generated_tokens_total")},
     ),
     lines("Running", "Requests at a backend.", "none", {"{{model}}": now("running_requests")}),
-    events(
+    stacks(
         "Requests",
         "By how they ended.",
         {"{{model}} {{outcome}}": counted("requests_total", "outcome")},
     ),
 ]
 
+TUNING = [
+    bars(
+        "Acceptance by draft position",
+        "In this time range: the share of drafts that were accepted up to this token. "
+        "Shorten the draft to where it falls off, and lengthen it if the last is still high.",
+        "percentunit",
+        {
+            "{{model}} token {{position}}": "sort_desc("
+            f"{increase('drafts_accepted_at_position_total', 'model, position')}"
+            f" / on (model) group_left () ({increase('drafts_total')} > 0))"
+        },
+    ),
+    timeline(
+        "Build and flags",
+        "The build, and a digest of the flags, that each model was last loaded with. "
+        "`llama-dealer history MODEL` compares their speeds.",
+        f'label_join(label_join(dealer_backend_info{{{MODEL}}}, "backend", " on ", "model", '
+        '"group"), "state", " ", "build", "flags_digest")',
+        band="backend",
+    ),
+]
+
 LATENCY = [
+    stacks(
+        "Where a request's time goes",
+        "The mean request, counted when it ends: waiting for cards, a load and a slot, "
+        "restoring its conversation, prefill and output.",
+        {
+            "{{phase}}": increase("request_phase_seconds_total", "phase", "$__interval")
+            + " / on () group_left () "
+            + f"({increase('request_duration_seconds_count', '', '$__interval')} > 0)"
+        },
+        unit="s",
+    ),
     lines(
         "Time to first token",
         "From a streamed request's arrival, so waiting and loading count.",
         "s",
         quantiles("time_to_first_token"),
     ),
-    lines("Queue wait", "Waiting for cards and for a load.", "s", quantiles("queue_wait")),
+    lines("Queue wait", "Waiting for cards, a load and a slot.", "s", quantiles("queue_wait")),
     lines("Duration", "From arrival to the reply's end.", "s", quantiles("request_duration")),
 ]
 
 SWAPS = [
-    events(
+    stacks(
         "Launches",
         "Backends started, by reason.",
         {"{{model}} {{reason}}": counted("launches_total", "reason")},
     ),
-    events(
+    stacks(
         "Evictions",
         "Backends stopped, by reason. A conflict is a swap.",
         {"{{model}} {{reason}}": counted("evictions_total", "reason")},
@@ -198,9 +252,12 @@ KV_CACHE = [
     ),
     lines(
         "Snapshots on disk",
-        "Bounded by kv_cache.budget.",
+        "What is on disk stays within kv_cache.budget. What is written wears an SSD.",
         "bytes",
-        {"snapshots": "sum(dealer_kv_disk_bytes)"},
+        {
+            "on disk": "sum(dealer_kv_disk_bytes)",
+            "written in the last hour": increase("kv_written_bytes_total", "", "1h"),
+        },
     ),
 ]
 
@@ -213,10 +270,24 @@ CARDS = [
     ),
     lines("Load", "A sleeping card is not read.", "percentunit", by_card("busy_ratio")),
     lines("Power", "A sleeping card is not read.", "watt", by_card("power_watts")),
-    lines("Temperature", "A sleeping card is not read.", "celsius", by_card("temperature_celsius")),
 ]
 
-ENERGY = [
+HEAT_AND_ENERGY = [
+    lines(
+        "Temperature",
+        "Of each sensor. A sleeping card is not read.",
+        "celsius",
+        {"{{card}} {{sensor}}": "max by (card, sensor) (dealer_card_sensor_celsius)"},
+    ),
+    lines(
+        "Degrees below the limit",
+        "Of the sensor that is nearest to its own limit. At 0 the card slows itself down.",
+        "celsius",
+        {
+            "{{card}}": "clamp_min(min by (card) "
+            "(dealer_card_sensor_limit_celsius - dealer_card_sensor_celsius), 0)"
+        },
+    ),
     bars(
         "Tokens per watt-hour",
         "In this time range: tokens generated over the energy of the cards that the model held, "
@@ -241,12 +312,21 @@ ROWS = {
     "At a glance": AT_A_GLANCE,
     "Traffic": TRAFFIC,
     "Latency": LATENCY,
+    "Tuning": TUNING,
     "Swaps": SWAPS,
     "KV cache": KV_CACHE,
     "Cards": CARDS,
-    "Energy": ENERGY,
+    "Heat and energy": HEAT_AND_ENERGY,
 }
+
+CHANGES = annotation(
+    "Build or flags changed",
+    setup_changes(),
+    title="{{model}} on {{group}}",
+    text="build {{build}}, flags {{flags_digest}}",
+)
+DASHBOARD = dashboard(ROWS, [CHANGES])
 
 if __name__ == "__main__":
     path = Path(__file__).parent / "dashboards" / "llama-dealer.json"
-    path.write_text(json.dumps(dashboard(ROWS), indent=2) + "\n")
+    path.write_text(json.dumps(DASHBOARD, indent=2) + "\n")

@@ -8,6 +8,12 @@ Json = dict[str, Any]
 _DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _COLUMNS, _HEIGHT = 24, 8
 
+COLOURS = [
+    f"{shade}{hue}"
+    for shade in ("", "dark-")
+    for hue in ("blue", "green", "orange", "purple", "yellow", "red")
+]
+
 
 def lines(
     title: str,
@@ -17,12 +23,12 @@ def lines(
     width: int | None = None,
     right_axis: tuple[str, str] | None = None,
 ) -> Json:
-    """`right_axis` is the letter of a query and its own unit."""
+    """A line for each series. `right_axis` is the letter of one query, and a unit for it."""
     panel = _panel("timeseries", title, description, unit, queries, width)
     # One user's replies are far apart, and a lone value makes no line.
     panel["fieldConfig"]["defaults"]["custom"] = {"showPoints": "always", "pointSize": 3}
     panel["options"] = {
-        "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom"},
+        "legend": _legend(is_shown=True),
         "tooltip": {"mode": "multi", "sort": "desc"},
     }
     if right_axis:
@@ -36,19 +42,21 @@ def lines(
     return panel
 
 
-def events(title: str, description: str, queries: dict[str, str]) -> Json:
-    """Stacked counts. Each bar spans several scrapes, or `increase` would have nothing to see."""
-    panel = lines(title, description, "none", queries)
+def stacks(title: str, description: str, queries: dict[str, str], unit: str = "none") -> Json:
+    """Stacked bars. Each bar spans several scrapes, or `increase` would have nothing to see."""
+    panel = lines(title, description, unit, queries)
     style = {"drawStyle": "bars", "fillOpacity": 80, "stacking": {"mode": "normal", "group": "A"}}
-    panel["fieldConfig"]["defaults"] |= {"custom": style, "decimals": 0}
+    panel["fieldConfig"]["defaults"] |= {"custom": style, "decimals": 0 if unit == "none" else 1}
     return panel | {"interval": "1m"}
 
 
 def bars(title: str, description: str, unit: str, queries: dict[str, str]) -> Json:
-    """One figure for each series, at the end of the time range."""
+    """One bar for each series, with its value at the end of the time range."""
     panel = _panel("bargauge", title, description, unit, queries)
     for target in panel["targets"]:
         target |= {"instant": True, "range": False}
+    # Without a displayName, Grafana hides the name of a lone series.
+    panel["fieldConfig"]["defaults"]["displayName"] = "${__field.displayName}"
     panel["options"] = {
         "orientation": "horizontal",
         "displayMode": "basic",
@@ -57,34 +65,60 @@ def bars(title: str, description: str, unit: str, queries: dict[str, str]) -> Js
     return panel
 
 
-def timeline(title: str, description: str, query: str, width: int) -> Json:
-    """A band for each `card` label, in which the `model` label is the state."""
+def timeline(title: str, description: str, query: str, band: str, width: int | None = None) -> Json:
+    """A band for each value of the label `band`, which shows the text of the label `state`.
+
+    Grafana cannot colour texts that it does not know in advance. So a state may begin with an
+    index into COLOURS, as in "3:qwen", which a value mapping turns into the colour and removes.
+    """
     panel = _panel("state-timeline", title, description, "string", {"": query}, width)
     panel["targets"][0]["format"] = "table"
     matrix = {
         "rowField": "Time",
-        "columnField": "card",
-        "valueField": "model",
+        "columnField": band,
+        "valueField": "state",
         "emptyValue": "null",
     }
-    time = {"targetField": "Time\\card", "destinationType": "time"}
+    time = {"targetField": f"Time\\{band}", "destinationType": "time"}
     panel["transformations"] = [
-        {"id": "sortBy", "options": {"sort": [{"field": "card"}]}},
+        {"id": "sortBy", "options": {"sort": [{"field": band}]}},
         {"id": "groupingToMatrix", "options": matrix},
         {"id": "convertFieldType", "options": {"conversions": [time]}},
         {"id": "sortBy", "options": {"sort": [{"field": time["targetField"]}]}},
     ]
     free = {"type": "value", "options": {"(free)": {"text": " ", "color": "transparent"}}}
+    coloured = [
+        {
+            "type": "regex",
+            "options": {"pattern": f"^{index}:(.*)$", "result": {"text": "$1", "color": colour}},
+        }
+        for index, colour in enumerate(COLOURS)
+    ]
     panel["fieldConfig"]["defaults"] |= {
-        "color": {"mode": "fixed", "fixedColor": "blue"},
+        "color": {"mode": "fixed", "fixedColor": "gray"},
         "custom": {"fillOpacity": 60, "lineWidth": 1},
-        "mappings": [free],
+        "mappings": [free, *coloured],
     }
-    panel["options"] = {"mergeValues": True, "showValue": "auto", "legend": {"showLegend": False}}
+    panel["options"] = {"mergeValues": True, "showValue": "auto", "legend": _legend(is_shown=False)}
     return panel
 
 
-def dashboard(rows: dict[str, list[Json]]) -> Json:
+def annotation(name: str, query: str, title: str, text: str) -> Json:
+    """A mark on every graph at each moment at which the query has a value."""
+    return {
+        "name": name,
+        "datasource": _DATASOURCE,
+        "enable": True,
+        "iconColor": "purple",
+        "expr": query,
+        "step": "1m",  # the least; $__interval grows with the time range
+        "titleFormat": title,
+        "textFormat": text,
+    }
+
+
+def dashboard(rows: dict[str, list[Json]], annotations: list[Json]) -> Json:
+    """Lay the rows out. Panels without a width share their row evenly."""
     panels: list[Json] = []
     for y, (title, row) in zip(itertools.count(0, _HEIGHT + 1), rows.items()):
         place = {"x": 0, "y": y, "w": _COLUMNS, "h": 1}
@@ -114,8 +148,13 @@ def dashboard(rows: dict[str, list[Json]]) -> Json:
         "refresh": "10s",
         "time": {"from": "now-1h", "to": "now"},
         "templating": {"list": [datasource, model]},
+        "annotations": {"list": annotations},
         "panels": [{"id": number} | panel for number, panel in enumerate(panels, 1)],
     }
+
+
+def _legend(is_shown: bool) -> Json:
+    return {"showLegend": is_shown, "displayMode": "list", "placement": "bottom"}
 
 
 def _panel(

@@ -10,8 +10,9 @@ groups:
 
       - alert: DealerRequestsFailing
         expr: >-
-          sum by (model, outcome)
-          (increase(dealer_requests_total{outcome=~"load_failed|backend_error|refused"}[15m])) > 0
+          sum by (model, outcome) (increase(
+            dealer_requests_total{model!="",outcome=~"load_failed|backend_error|refused"}[15m]
+          )) > 0
         labels: {severity: warning}
         annotations:
           summary: Requests for {{ $labels.model }} ended as {{ $labels.outcome }}.
@@ -47,8 +48,20 @@ groups:
           summary: Part of {{ $labels.model }} runs on the CPU.
 
       - alert: DealerCardHot
-        expr: max by (card) (dealer_card_temperature_celsius) > 95
+        # A sensor that states no limit is taken to have one of 100 °C.
+        expr: >-
+          max by (card, sensor) (
+            dealer_card_sensor_celsius > dealer_card_sensor_limit_celsius - 5
+            or (dealer_card_sensor_celsius > 95 unless dealer_card_sensor_limit_celsius)
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.card }} is above 95 °C."
+          summary: The {{ $labels.sensor }} of {{ $labels.card }} is within 5 °C of its limit.
+
+      - alert: DealerCardSilent
+        expr: max by (card) (dealer_card_silent) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The driver of {{ $labels.card }} does not answer; the card may have hung.

@@ -10,11 +10,12 @@ from prometheus_client.registry import Collector
 from proxy.catalog.models import Catalog
 from proxy.gpu.sampler import Sampler
 from proxy.kv.manager import KvManager
+from proxy.scheduler.specs import ALL_CARDS
 from proxy.scheduler.view import Phase, View
 
 Rows = Iterable[tuple[Sequence[str], float | None]]
 
-# By the field of CardReading, and of KvStats, that feeds them.
+# Gauges, by the field of CardReading that feeds them.
 _SENSORS = {
     "vram_used": ("card_vram_used_bytes", "Memory in use on the card."),
     "vram_total": ("card_vram_size_bytes", "The card's memory."),
@@ -22,6 +23,7 @@ _SENSORS = {
     "watts": ("card_power_watts", "The card's power draw."),
     "celsius": ("card_temperature_celsius", "The card's temperature."),
 }
+# Counters, by the field of KvStats that feeds them.
 _KV_TOTALS = {
     "hits": ("kv_hits", "Restored conversations that the next reply reused."),
     "misses": ("kv_misses", "Saved conversations that came back and were prefilled."),
@@ -48,14 +50,15 @@ class StateCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._models()
         yield from self._cards()
+        yield from self._sensors()
         yield from self._snapshots()
 
     def _models(self) -> Iterator[Metric]:
         models = self.view.models
-        copies = Counter((b.model, b.phase) for b in self.view.backends.values())
+        backends = Counter((b.model, b.phase) for b in self.view.backends.values())
         yield _gauge(
             "queued_requests",
-            "Requests that wait for cards or a load.",
+            "Requests that wait for cards, a load or a slot.",
             "model",
             (([m], models[m].waiting) for m in models),
         )
@@ -69,13 +72,19 @@ class StateCollector(Collector):
             "backends",
             "The model's backends in each state; all are 0 while it is unloaded.",
             "model state",
-            (([m, phase], copies[m, phase]) for m in models for phase in Phase),
+            (([m, phase], backends[m, phase]) for m in models for phase in Phase),
         )
         yield _gauge(
             "live_tokens_per_second",
             "Recent output speed of the replies that are streaming now, estimated from events.",
             "model group",
             self.live_rates.items(),
+        )
+        yield _gauge(
+            "model_index",
+            "The model's position in the configuration, from 0, which picks its colour.",
+            "model",
+            (([m], index) for index, m in enumerate(self.catalog.models)),
         )
         layers = self.layers
         on_gpu = ((labels, counts[0]) for labels, counts in layers.items())
@@ -84,36 +93,57 @@ class StateCollector(Collector):
         yield _gauge("model_layers", "Layers of a loaded model in all.", "model group", in_all)
 
     def _cards(self) -> Iterator[Metric]:
+        claims = [(b.cards, b.model, b.group) for b in self.view.backends.values()]
+        claims += [(h.cards, h.name, "hold") for h in self.view.holds.values() if h.granted]
         owners = Counter(
-            (card, b.model, b.group) for b in self.view.backends.values() for card in b.cards
-        )
-        owners.update(
-            (c, h.name, "hold") for h in self.view.holds.values() if h.granted for c in h.cards
+            (card, name, group)
+            for cards, name, group in claims
+            for card in (self.catalog.cards if ALL_CARDS in cards else cards)
         )
         yield _gauge(
             "card_owner",
-            "1 for each model that holds the card.",
+            "1 for each model or hold that owns the card.",
             "card model group",
             owners.items(),
         )
         counts = Counter(card for card, _, _ in owners)
         yield _gauge(
             "card_owners",
-            "How many models hold the card; 0 while it is free.",
+            "How many own the card; 0 while it is free.",
             "card",
             (([card], counts[card]) for card in self.catalog.cards),
         )
-        telemetry = self.sampler
+
+    def _sensors(self) -> Iterator[Metric]:
+        sampler, readings = self.sampler, self.sampler.readings.items()
         for field, (name, text) in _SENSORS.items():
-            readings = telemetry.readings.items()
             yield _gauge(name, text, "card", (([c], getattr(r, field)) for c, r in readings))
-        by_card = (([card], joules) for card, joules in telemetry.card_joules.items())
+        heat = [([c, t.sensor], t) for c, reading in readings for t in reading.temperatures]
+        yield _gauge(
+            "card_sensor_celsius",
+            "The temperature at one of the card's sensors.",
+            "card sensor",
+            ((labels, temperature.celsius) for labels, temperature in heat),
+        )
+        yield _gauge(
+            "card_sensor_limit_celsius",
+            "The temperature at that sensor from which the card slows itself down.",
+            "card sensor",
+            ((labels, temperature.limit) for labels, temperature in heat),
+        )
+        yield _gauge(
+            "card_silent",
+            "1 while the card's driver does not answer.",
+            "card",
+            (([card], card in sampler.silent) for card in self.catalog.cards),
+        )
+        by_card = (([card], joules) for card, joules in sampler.card_joules.items())
         yield _counter("card_energy_joules", "Energy that the card used.", "card", by_card)
         yield _counter(
             "energy_joules",
-            "Energy that cards used while the model held them, idle time included.",
+            "Energy that cards used while the model owned them, idle time included.",
             "model group",
-            telemetry.model_joules.items(),
+            sampler.model_joules.items(),
         )
 
     def _snapshots(self) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """Counters and histograms, fed by events. They live in the proxy, so they outlast evictions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,28 +16,32 @@ from prometheus_client.registry import Collector
 
 from proxy.catalog.models import Catalog
 from proxy.concurrency import in_thread
-from proxy.records import BackendInfo, BackendKind, Observer, Outcome, Reason, RequestRecord
+from proxy.records import BackendInfo, BackendKind, Observer, Outcome, Phases, Reason, RequestRecord
 
-# By the field of Usage that feeds them.
+# Counters, each named after the field of Usage that feeds it.
 _TOTALS = {
     "generated_tokens": "Tokens generated.",
-    "generation_seconds": "Time spent generating, from replies with timings.",
+    "generation_seconds": "Time spent generating, as backends measured it.",
     "prompt_tokens": "Prompt tokens processed, without the cached ones.",
-    "prompt_seconds": "Time spent on prompts, from replies with timings.",
+    "prompt_seconds": "Time spent on prompts, as backends measured it.",
     "cached_tokens": "Prompt tokens taken from the cache.",
     "draft_tokens": "Tokens drafted.",
     "draft_accepted_tokens": "Drafted tokens that were accepted.",
-    "prefilled_tokens": "Prompt tokens processed, of replies with timings.",
-    "decoded_tokens": "Tokens after the first, of replies with timings.",
+    "prefilled_tokens": "Prompt tokens processed, of replies whose backend measured their time.",
+    "decoded_tokens": "Tokens after the first, of replies whose backend measured their time.",
     "decode_steps": "Passes of the main model that produced the decoded tokens.",
+    "clocked_tokens": "Tokens of replies whose backend measured no time.",
+    "clocked_seconds": "Time that those tokens took, by the proxy's clock.",
 }
-# By the property of Usage that feeds them.
+# Gauges, by the property of Usage that feeds them.
 _LATEST = {
     "output_rate": ("last_output_tokens_per_second", "Output speed of the latest reply."),
+    "clocked_rate": ("last_clocked_tokens_per_second", "Output speed by the proxy's clock."),
     "prefill_rate": ("last_prefill_tokens_per_second", "Prefill speed of the latest reply."),
     "acceptance": ("last_draft_acceptance_ratio", "Acceptance in the latest reply that drafted."),
     "accepted_length": ("last_accepted_length", "Mean accepted length in that reply."),
 }
+_PHASES = [field.name for field in fields(Phases)]
 _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800)
 _LAUNCH_REASONS = (Reason.REQUEST, Reason.REPLICA, Reason.PRELOAD, Reason.MANUAL)
 _EVICTION_REASONS = (*(r for r in Reason if r not in _LAUNCH_REASONS), Reason.MANUAL)
@@ -53,35 +58,55 @@ class _Collected(Collector):
 
 
 class Metrics(Observer):
+    """Counts what it is told, and renders that together with the present state."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, ("model", *labels), "dealer", registry=registry)
 
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(name, text, ("model", "group", *labels), "dealer", registry=registry)
+
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(name, text, ("model",), "dealer", registry=registry, buckets=_BUCKETS)
 
         self._totals = {name: counter(name, text, "group") for name, text in _TOTALS.items()}
-        self._latest = {
-            source: Gauge(name, text, ("model", "group"), "dealer", registry=registry)
-            for source, (name, text) in _LATEST.items()
-        }
+        self._latest = {source: gauge(name, text) for source, (name, text) in _LATEST.items()}
+        self._drafts = counter("drafts", "Drafts made.", "group")
+        self._accepted = counter(
+            "drafts_accepted_at_position",
+            "Drafts whose token at this position, from 1, was accepted.",
+            "group",
+            "position",
+        )
+        setup = ("build", "flags_digest")
+        self._info = gauge("backend_info", "The build and flags of the latest load.", *setup)
+        self._loaded_at = gauge("backend_loaded_timestamp_seconds", "When that load ended.", *setup)
+        self._setups: dict[tuple[str, str], tuple[str, ...]] = {}  # their labels
+        self._phases = counter("request_phase_seconds", "Requests' time in each phase.", "phase")
         self._requests = counter("requests", "Requests, by how they ended.", "outcome")
         self._launches = counter("launches", "Backends started.", "reason")
         self._evictions = counter("evictions", "Backends stopped.", "reason")
         self._first_token = histogram(
             "time_to_first_token_seconds", "From a streamed request's arrival to its first token."
         )
-        self._queue_wait = histogram("queue_wait_seconds", "Waiting for cards and for a load.")
+        self._queue_wait = histogram("queue_wait_seconds", "Waiting for cards, a load and a slot.")
         self._duration = histogram("request_duration_seconds", "From arrival to the reply's end.")
-        self._load = histogram("load_seconds", "From launch to ready, cache restore included.")
+        self._load = histogram("load_seconds", "From launch to ready.")
 
     def configure(self, catalog: Catalog) -> None:
-        """Starts series at zero: Prometheus does not see an increase in a series' first sample."""
+        """Start series at zero: Prometheus does not see an increase in a series' first sample."""
+        for name, group in list(self._setups):
+            if name not in catalog.models:
+                self._forget_setup(name, group)
+        self._requests.labels("", Outcome.REFUSED)
         for model in catalog.models.values():
             for outcome in Outcome:
                 self._requests.labels(model.name, outcome)
+            for phase in _PHASES:
+                self._phases.labels(model.name, phase)
             for reason in _LAUNCH_REASONS:
                 self._launches.labels(model.name, reason)
             for reason in _EVICTION_REASONS:
@@ -100,6 +125,11 @@ class Metrics(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         model = record.model
         self._requests.labels(model, record.outcome).inc()
+        if not model:
+            return
+        for phase in _PHASES:
+            if (seconds := getattr(record.seconds, phase)) > 0:
+                self._phases.labels(model, phase).inc(seconds)
         self._queue_wait.labels(model).observe(record.seconds.queue)
         self._duration.labels(model).observe(record.seconds.total)
         if record.first_token_seconds is not None:
@@ -119,7 +149,23 @@ class Metrics(Observer):
     def loaded(self, info: BackendInfo, seconds: float) -> None:
         if info.kind is not BackendKind.HOLD:
             self._load.labels(info.model).observe(seconds)
+        if info.kind is BackendKind.LOCAL:
+            self._forget_setup(info.model, info.group)
+            labels = info.model, info.group, info.build, info.flags_digest
+            self._setups[info.model, info.group] = labels
+            self._info.labels(*labels).set(1)
+            self._loaded_at.labels(*labels).set_to_current_time()
+
+    def drafted(self, info: BackendInfo, drafts: int, accepted: Sequence[int]) -> None:
+        self._drafts.labels(info.model, info.group).inc(drafts)
+        for position, count in enumerate(accepted, 1):
+            self._accepted.labels(info.model, info.group, position).inc(count)
 
     def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
         if info.kind is not BackendKind.HOLD:
             self._evictions.labels(info.model, reason).inc()
+
+    def _forget_setup(self, model: str, group: str) -> None:
+        if labels := self._setups.pop((model, group), None):
+            self._info.remove(*labels)
+            self._loaded_at.remove(*labels)

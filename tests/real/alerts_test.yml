@@ -19,6 +19,7 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'dealer_requests_total{model="a",outcome="load_failed"}', values: 0 1x20}
+      - {series: 'dealer_requests_total{outcome="refused"}', values: 0+1x21}
       - {series: 'dealer_requests_total{model="a",outcome="cancelled"}', values: 0+1x21}
     alert_rule_test:
       - alertname: DealerRequestsFailing
@@ -83,11 +84,28 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'dealer_card_temperature_celsius{card="ROCm0"}', values: 96x3}
-      - {series: 'dealer_card_temperature_celsius{card="ROCm1"}', values: 94x3}
+      - {series: 'dealer_card_sensor_celsius{card="hot",sensor="memory"}', values: 86x3}
+      - {series: 'dealer_card_sensor_limit_celsius{card="hot",sensor="memory"}', values: 90x3}
+      - {series: 'dealer_card_sensor_celsius{card="hot",sensor="junction"}', values: 104x3}
+      - {series: 'dealer_card_sensor_limit_celsius{card="hot",sensor="junction"}', values: 110x3}
+      - {series: 'dealer_card_sensor_celsius{card="old",sensor="edge"}', values: 96x3}
+      - {series: 'dealer_card_sensor_celsius{card="warm",sensor="edge"}', values: 94x3}
     alert_rule_test:
       - alertname: DealerCardHot
         eval_time: 3m
         exp_alerts:
+          - exp_labels: {card: hot, sensor: memory, severity: critical}
+            exp_annotations: {summary: The memory of hot is within 5 °C of its limit.}
+          - exp_labels: {card: old, sensor: edge, severity: critical}
+            exp_annotations: {summary: The edge of old is within 5 °C of its limit.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dealer_card_silent{card="ROCm0"}', values: 0 1 1 1}
+      - {series: 'dealer_card_silent{card="ROCm1"}', values: 1 1 0 1}
+    alert_rule_test:
+      - alertname: DealerCardSilent
+        eval_time: 3m
+        exp_alerts:
           - exp_labels: {card: ROCm0, severity: critical}
-            exp_annotations: {summary: ROCm0 is above 95 °C.}
+            exp_annotations: {summary: The driver of ROCm0 does not answer; the card may have hung.}

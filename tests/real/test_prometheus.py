@@ -13,7 +13,7 @@ import urllib3
 import yaml
 
 from tests.support.dealer import Dealer, eventually, free_port
-from tests.support.grafana import DASHBOARD, GRAFANA, PANELS
+from tests.support.grafana import CHANGES, DASHBOARD, GRAFANA, PANELS
 from tests.support.programs import need
 from tests.support.sysfs import GIB, four_cards
 
@@ -77,11 +77,13 @@ class Prometheus:
 
     def panel(self, title, legend, model=".*"):
         """Each series' labels and its values by time, asked for as Grafana asks."""
-        target = TARGETS[title, legend]
-        variables = {"model": model, "__rate_interval": "10s", "__interval": "10s"}
+        return self.series(TARGETS[title, legend], model)
+
+    def series(self, target, model=".*", interval="10s"):
+        variables = {"model": model, "__rate_interval": "10s", "__interval": interval}
         variables["__range"] = f"{math.ceil(self.end - self.start)}s"
         query = re.sub(r"\$(\w+)", lambda match: variables[match[1]], target["expr"])
-        if target["range"]:
+        if target.get("range", True):
             data = self.ask("query_range", query=query, start=self.start, end=self.end, step=STEP)
         else:
             data = self.ask("query", query=query, time=self.end)
@@ -101,31 +103,40 @@ def prometheus(tmp_path_factory, llama_server, models):
     folder = tmp_path_factory.mktemp("prometheus")
     machine = four_cards(folder / "machine")
     machine.gpus[0].set(vram_used=8 * GIB, busy_percent=90, watts=WATTS, celsius=70)
+    machine.gpus[0].heat(junction=91, memory=80)
     tiny = models / "tiny-llama.gguf"
     real = f"{llama_server} --model {tiny} --threads 1 --ctx-size 2048"
-    draft = f"--model-draft {tiny} --spec-type draft-simple --spec-draft-p-min 0"
+    drafting = real.replace("tiny-llama", "tiny-qwen35-mtp") + " --spec-type draft-mtp"
     with Dealer(folder / "dealer", machine.env) as dealer:
         standin = dealer.standin(f"--model {tiny}")
-        dealer.start(
-            {
-                "api_keys": [KEY],
-                "kv_cache": {"min_tokens": 50},
-                "groups": {name: {"cards": [name]} for name in ("CPU0", "ROCm0", "ROCm1")},
-                "models": {
-                    "plain": {"groups": ["CPU0"], "cmd": real},
-                    "drafting": {"groups": ["CPU0"], "cmd": f"{real} {draft}"},
-                    "gpu": {"groups": ["ROCm0"], "cmd": standin, "kv_cache": False},
-                    "rival": {"groups": ["ROCm0"], "cmd": standin, "kv_cache": False},
-                    "half": {"groups": ["ROCm1"], "cmd": standin, "vram": "1GiB"},
-                    "other-half": {"groups": ["ROCm1"], "cmd": standin, "vram": "1GiB"},
-                },
-            }
-        )
+        config = {
+            "api_keys": [KEY],
+            "kv_cache": {"min_tokens": 50},
+            "groups": {name: {"cards": [name]} for name in ("CPU0", "ROCm0", "ROCm1")},
+            "models": {
+                "plain": {"groups": ["CPU0"], "cmd": real},
+                "drafting": {"groups": ["CPU0"], "cmd": f"{drafting} --spec-draft-n-max 3"},
+                "gpu": {"groups": ["ROCm0"], "cmd": standin, "kv_cache": False},
+                "rival": {"groups": ["ROCm0"], "cmd": standin, "kv_cache": False},
+                "half": {"groups": ["ROCm1"], "cmd": standin, "vram": "1GiB"},
+                "other-half": {"groups": ["ROCm1"], "cmd": standin, "vram": "1GiB"},
+            },
+        }
+        dealer.start(config)
         prometheus = Prometheus(folder, dealer)
         try:
             prometheus.scrape()
             converse(dealer, prometheus.scrape)
             contend(dealer, prometheus.scrape)
+            for flags in (" --batch-size 256", ""):
+                config["models"]["plain"]["cmd"] = real + flags
+                dealer.reload(config)
+                body = {"model": "plain", "prompt": "a", "max_tokens": 1}
+                assert dealer.post("/v1/completions", body).status == 200
+                prometheus.scrape()
+            with machine.gpus[1].hung():
+                eventually(lambda: dealer.metric("dealer_card_silent", card="ROCm1"))
+                prometheus.scrape()
             prometheus.end = time.time() + STEP  # so that the last step follows the last scrape
             yield prometheus
         finally:
@@ -147,6 +158,9 @@ def contend(dealer, scrape):
     """Two models share a card, and a request waits behind a stream."""
     for model in ("half", "other-half", "gpu"):
         assert dealer.chat(model).status == 200
+    # The stand-in has no counters, so this reply's speed comes from the proxy's clock.
+    body = {"model": "gpu", "messages": [], "stream": True, "x": {"tokens": 20, "pause": 0.01}}
+    assert dealer.post("/v1/messages", body).status == 200
     eventually(lambda: dealer.metric("dealer_energy_joules_total", model="gpu"))
     scrape()
     with ThreadPoolExecutor() as pool:
@@ -176,13 +190,52 @@ def test_the_timeline_gives_each_card_one_state_at_a_time(prometheus):
         for moment in values:
             band = states.setdefault(labels["card"], {})
             assert moment not in band
-            band[moment] = labels["model"]
-    assert {"(free)", "plain", "drafting"} == set(states["CPU0"].values())
-    assert {"(free)", "gpu", "rival"} == set(states["ROCm0"].values())
+            band[moment] = labels["state"]
+    assert {"(free)", "0:plain", "1:drafting"} == set(states["CPU0"].values())
+    assert {"(free)", "2:gpu", "3:rival"} == set(states["ROCm0"].values())
     assert states["ROCm1"][max(states["ROCm1"])] == "(shared)"
 
 
-def test_the_panels_show_the_figures_that_went_in(prometheus):
+def test_only_a_change_of_flags_is_annotated_also_a_change_back(prometheus):
+    marks = prometheus.series(CHANGES, interval="500ms")
+    assert [labels["model"] for labels, _ in marks] == ["plain", "plain"]
+    assert len({labels["flags_digest"] for labels, _ in marks}) == 2
+    for labels, values in marks:
+        assert labels["build"] and len(values) <= 0.5 / STEP + 1
+        assert set(re.findall(r"{{(\w+)}}", str(CHANGES))) <= set(labels)
+
+
+def test_acceptance_falls_with_the_position_and_adds_up_to_the_replies(prometheus):
+    bars = prometheus.panel("Acceptance by draft position", "{{model}} token {{position}}")
+    shares = {labels["position"]: max(values.values()) for labels, values in bars}
+    assert 1 >= shares["1"] >= shares["2"] >= shares["3"] and len(shares) == 3
+    metric = prometheus.dealer.metric
+    by_position = metric("dealer_drafts_accepted_at_position_total", model="drafting")
+    assert by_position == metric("dealer_draft_accepted_tokens_total", model="drafting") > 0
+
+
+def test_the_phases_add_up_to_the_duration(prometheus):
+    metric = prometheus.dealer.metric
+    phases = metric("dealer_request_phase_seconds_total", model="rival")
+    assert phases == pytest.approx(metric("dealer_request_duration_seconds_sum", model="rival"))
+    assert metric("dealer_request_phase_seconds_total", model="rival", phase="cards") > 0
+
+
+def test_the_clock_s_speed_is_kept_apart_from_measured_ones(prometheus):
+    clocked = prometheus.panel("How fast is each model", "{{model}} by the proxy's clock")
+    assert [labels["model"] for labels, _ in clocked] == ["gpu"]
+    assert prometheus.dealer.metric("dealer_decoded_tokens_total", model="gpu") < (
+        prometheus.dealer.metric("dealer_generated_tokens_total", model="gpu")
+    ) - prometheus.dealer.metric("dealer_clocked_tokens_total", model="gpu")
+
+
+def test_a_hung_card_loses_only_its_own_readings(prometheus):
+    power = {labels["card"]: values for labels, values in prometheus.panel("Power", "{{card}}")}
+    assert max(power["ROCm1"]) < max(power["ROCm0"])
+
+
+def test_the_panels_show_the_values_that_went_in(prometheus):
+    assert set(prometheus.values("Degrees below the limit", "{{card}}")) == {9}
     speeds = prometheus.values("How fast is each model", "{{model}} on {{group}}", "rival")
     assert speeds and speeds == pytest.approx([100 / 0.05] * len(speeds))
     assert max(prometheus.values("Power", "{{card}}")) == WATTS

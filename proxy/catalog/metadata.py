@@ -84,10 +84,8 @@ class LoadReports:
         report = self._file.models.get(model.name)
         return report if report and report.command == _command_digest(model) else None
 
-    def load_seconds(self, catalog: Catalog | None = None) -> dict[str, float]:
+    def load_seconds(self, catalog: Catalog) -> dict[str, float]:
         """Return how long each model took to load with the command that it has now."""
-        if catalog is None:  # TRANSITION
-            return {name: report.load_seconds for name, report in self._file.models.items()}
         reports = {name: self.of(model) for name, model in catalog.models.items()}
         return {name: report.load_seconds for name, report in reports.items() if report}
 

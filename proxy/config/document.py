@@ -1,6 +1,5 @@
 """Reads YAML into plain data, and remembers the line of every key."""
 
-import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -30,7 +29,7 @@ class Document:
     Scalars stay text, so that a model named 3.10 or a variable set to `on` is not changed.
     """
 
-    def __init__(self, text: str, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, text: str, env: Mapping[str, str]) -> None:
         self.env = env
         self._text = text
         self._lines: dict[KeyPath, int] = {}

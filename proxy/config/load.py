@@ -54,11 +54,8 @@ class ConfigFile:
     """A configuration under its file's name, which reports mistakes by file and line."""
 
     def __init__(
-        self, path: Path, env: Mapping[str, str] | Document, document: Document | None = None
+        self, path: Path, env: Mapping[str, str], document: Document | None = None
     ) -> None:
-        if isinstance(env, Document):  # TRANSITION
-            document = env
-            env = document.env
         self.path = path
         self._document = document or Document(read_text(path, "name the file with --config"), env)
 

@@ -352,9 +352,6 @@ class ApiKey(Section):
     priority: NamedPriority = Priority.NORMAL
     """The rank of its requests by default. With `role: use`, also the highest that they get."""
 
-    def encode(self, *how: str) -> bytes:  # TRANSITION
-        return self.key.encode(*how)
-
     @model_validator(mode="before")
     @classmethod
     def _bare_key(cls, value: Any) -> Any:

@@ -65,9 +65,7 @@ OPERATOR = re.compile(r"\|\|?|&&?|;|[12&]?>>?(?:&\d|[\w/.~-]*)|<")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
-def split_command(
-    text: str, fragments: Mapping[str, str], env: Mapping[str, str] = os.environ
-) -> list[str]:
+def split_command(text: str, fragments: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
     """Return the words of a command, with fragments and variables expanded. Raises ValueError."""
     text = _insert_fragments(text, fragments, inside=(), expanded={})
     if "\0" in text:

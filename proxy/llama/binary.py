@@ -14,8 +14,7 @@ from functools import lru_cache
 
 from proxy.llama import flags
 from proxy.llama.devices import MASK_VARIABLES, canonical, family_and_number
-from proxy.llama.files import Stamp, file_stamp, is_compiled, program_files
-from proxy.llama.files import find_program as find_program  # TRANSITION
+from proxy.llama.files import Stamp, file_stamp, find_program, is_compiled, program_files
 from proxy.llama.flags import CommandLine
 from proxy.llama.help import Help, Mistake, parse_help
 

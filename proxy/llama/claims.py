@@ -16,10 +16,6 @@ from proxy.llama.devices import (
 from proxy.llama.flags import CommandLine, Problem
 from proxy.llama.help import Help
 
-PROJECTOR_VARIABLE = flags.PROJECTOR_VARIABLE  # TRANSITION
-UNKNOWN_CARDS = ALL_CARDS  # TRANSITION
-runs_on_cpu = settings.runs_on_cpu  # TRANSITION
-
 # The flags that decide a command's cards, files and address.
 _READ = (
     flags.DEVICE,

@@ -59,9 +59,6 @@ def is_rpc(card: str) -> bool:
     return ":" in card
 
 
-is_remote = is_rpc  # TRANSITION
-
-
 def endpoint(card: str) -> str:
     """Return the host:port of an RPC card. A local card's name is returned as it is."""
     return card.partition("/")[0]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.config.shell import is_assignment as is_assignment  # TRANSITION
+from proxy.config.shell import is_assignment
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,6 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.fix}"
-
-    def partition(self, separator: str) -> tuple[str, str, str]:  # TRANSITION
-        return self.cause, separator, self.fix
 
 
 def _flag(spellings: str, variable: str | None = None) -> Flag:

@@ -1,5 +1,0 @@
-"""TRANSITION: import from proxy.catalog.metadata."""
-
-from proxy.catalog.metadata import LoadReports
-
-__all__ = ["LoadReports"]

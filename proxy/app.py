@@ -46,11 +46,14 @@ _MOST_OPEN_FILES = 65536
 
 
 def serve(
-    config_path: Path,
+    config_path: Path | None,
     env: Mapping[str, str] = os.environ,
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
-    """Run the proxy until SIGTERM or SIGINT. `on_ready` gets its base URL."""
+    """Run the proxy until SIGTERM or SIGINT. `on_ready` gets its base URL.
+
+    Without a path, the configuration is what the DEALER_* variables in `env` say.
+    """
     logs = start_logging()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -83,7 +86,9 @@ class Proxy:
         self._gate = CardGate(CardLocks(state), self._sampler)
         self._metrics, history = Metrics(), History()
         self._observers = Observers(self._metrics, self._sampler, history, EventLog())
-        self._dispatcher = Dispatcher(self.catalog, self._new_backend, self._observers)
+        self._dispatcher = Dispatcher(
+            self.catalog, self._new_backend, self._observers, self._sampler
+        )
         self._api = HttpApi(
             catalog=self.catalog,
             config_problem=lambda: watcher.problem,

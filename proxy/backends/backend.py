@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from proxy.backends.counters import CounterReader
 from proxy.backends.health import HealthMonitor
@@ -21,6 +21,8 @@ class Backend(ABC):
     client: BackendClient  # these two are there once it has started
     health: HealthMonitor
     on_failure: Callable[[str], None]  # the dispatcher's, which must hear of it before any request
+    # Also the dispatcher's. It gets the server's `loaded` event, and the VRAM that the load took.
+    on_memory: Callable[[object, Mapping[str, int]], Awaitable[None]]
 
     def __init__(self, info: BackendInfo, model: Model) -> None:
         self.info = info
@@ -35,6 +37,10 @@ class Backend(ABC):
     def load_progress(self) -> float | None:
         """How far its load has come, from 0 to 1, if the server says."""
         return None
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return False
 
     @abstractmethod
     async def start(self) -> None:

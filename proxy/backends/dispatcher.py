@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from proxy.backends.backend import Backend
+from proxy.backends.placer import Placer
 from proxy.backends.prefetch import prefetch
 from proxy.catalog.files import file_stamps
 from proxy.catalog.models import Catalog, Deployment, Model, Target
 from proxy.catalog.preflight import find_problem
-from proxy.catalog.specs import card_sizes_of, specs_of
+from proxy.catalog.specs import card_sizes_of
 from proxy.concurrency import BackgroundTasks, SingleFlight
 from proxy.errors import NO_RETRY, ApiError, BackendError
+from proxy.gpu.sampler import Sampler
+from proxy.llama.devices import is_rpc
 from proxy.records import BackendInfo, BackendKind, Observers, Outcome, Priority, Reason
 from proxy.scheduler import commands, events
 from proxy.scheduler.commands import Refusal, Waited
@@ -45,7 +48,7 @@ _REFUSALS = {
 class Lease:
     """A request's place in the queue, and then its right to a backend. It must be released."""
 
-    ticket: int
+    ticket: int = 0  # 0 until the scheduler has been told of it
     backend: asyncio.Future[Backend] = field(default_factory=asyncio.Future)  # or an ApiError
     waited: Waited = field(default_factory=Waited)  # set when its wait is over
 
@@ -67,11 +70,15 @@ class Dispatcher:
         catalog: Callable[[], Catalog],
         new_backend: Callable[[BackendInfo, Model, Deployment], Backend],
         observers: Observers,
+        sampler: Sampler,
     ) -> None:
         self._catalog = catalog
         self._new_backend = new_backend
         self._observers = observers
         self._scheduler = Scheduler()
+        self._placer = Placer(
+            catalog, sampler, lambda: [hold.info for hold in self._holds.values()], self._submit
+        )
         self._tickets = itertools.count(1)
         self._waiting: dict[int, Lease] = {}
         self._holds: dict[int, Hold] = {}
@@ -90,9 +97,9 @@ class Dispatcher:
         catalog = self._catalog()
         timeouts = catalog.config.timeouts
         policy = Policy(timeouts.queue, timeouts.turn, catalog.config.limits.queue)
-        self._submit(
-            events.Configured(specs_of(catalog), card_sizes_of(catalog), policy, load_seconds)
-        )
+        specs, sizes = self._placer.configure(), card_sizes_of(catalog)
+        rpc_cards = frozenset(filter(is_rpc, catalog.cards))
+        self._submit(events.Configured(specs, sizes, policy, load_seconds, rpc_cards))
 
     def choose(self, name: str | None) -> Target:
         """Return what a name stands for now: of a pool, the member that is cheapest to serve."""
@@ -119,13 +126,23 @@ class Dispatcher:
         needs_slot: bool = False,
         tentative: bool = False,
     ) -> Lease:
-        lease = Lease(next(self._tickets))
-        self._waiting[lease.ticket] = lease
-        self._submit(
-            events.Requested(
-                lease.ticket, model, reason, conversation, priority, needs_slot, tentative
-            )
-        )
+        """Ask for a backend. A measured model that is not loaded is sized first."""
+        lease = Lease()
+
+        def enqueue(*_: object) -> None:
+            if not lease.backend.done():
+                lease.ticket = next(self._tickets)
+                self._waiting[lease.ticket] = lease
+                self._submit(
+                    events.Requested(
+                        lease.ticket, model, reason, conversation, priority, needs_slot, tentative
+                    )
+                )
+
+        if sizing := self._placer.size(model):
+            sizing.add_done_callback(enqueue)
+        else:
+            enqueue()
         return lease
 
     def release(self, lease: Lease) -> None:
@@ -222,6 +239,7 @@ class Dispatcher:
         """Refuse all that waits, and return once the backends have ended their work and stopped."""
         self.is_closing = True
         self._submit(events.Closing())
+        await self._placer.close()
         await self._tasks.wait()
 
     def _submit(self, event: events.Event) -> None:
@@ -286,18 +304,20 @@ class Dispatcher:
 
     def _launch(self, command: commands.Launch) -> None:
         model = self._catalog().models[command.model]
-        deployment = model.deployment(command.group)
+        deployment = self._placer.launching(command.backend, model, command.group)
         kind = BackendKind.REMOTE if model.is_remote else BackendKind.LOCAL
         info = BackendInfo(command.backend, model.name, deployment.group, deployment.cards, kind)
         backend = self._backends[info.id] = self._new_backend(info, model, deployment)
         self._observers.tell(lambda observer: observer.launched(backend.info, command.reason))
         backend.on_failure = partial(self._on_failure, backend)
+        backend.on_memory = partial(self._placer.note_loaded, info.id)
         self._running[info.id] = self._tasks.start(self._run(backend))
 
     async def _run(self, backend: Backend) -> None:
         """Start a backend and watch it, until it fails or this is cancelled for its eviction."""
         model, began = backend.model, time.monotonic()
         try:
+            await self._placer.wait_for_cards(backend.info.cards)
             await backend.start()
             seconds = time.monotonic() - began
             self._observers.tell(lambda observer: observer.loaded(backend.info, seconds))
@@ -309,7 +329,9 @@ class Dispatcher:
             backend.fail(_unexpected(model, error))
 
     def _on_failure(self, backend: Backend, message: str) -> None:
-        self._submit(events.Failed(backend.info.id, message))
+        if backend.ran_out_of_memory:
+            self._placer.note_out_of_memory(backend.info.id)
+        self._submit(events.Failed(backend.info.id, message, backend.ran_out_of_memory))
         self._tasks.start(self._note_failure(backend.model))
 
     def _evict(self, command: commands.Evict) -> None:
@@ -324,6 +346,7 @@ class Dispatcher:
         await asyncio.wait([running])
         await backend.stop()
         del self._backends[backend.info.id]
+        self._placer.note_stopped(backend.info.id)
         self._observers.tell(lambda observer: observer.stopped(backend.info))
         self._submit(events.Stopped(backend.info.id))
         await backend.close()

@@ -22,6 +22,7 @@ from proxy.catalog.preflight import find_problem
 from proxy.concurrency import first_of, in_thread
 from proxy.errors import BackendError
 from proxy.kv.manager import KvManager
+from proxy.llama.memory import can_measure
 from proxy.observe.logs import LogBuffer
 from proxy.process.child import Supervisor
 from proxy.records import BackendInfo, Observers
@@ -69,6 +70,10 @@ class LocalBackend(Backend):
             case {"data": {"progress": {"value": int(value) | float(value)}}}:
                 return float(value)
         return None
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self._server is not None and self._server.output.ran_out_of_memory
 
     async def start(self) -> None:
         began, model, deployment = time.monotonic(), self.model, self._deployment
@@ -140,12 +145,22 @@ class LocalBackend(Backend):
         self.slots = slots if isinstance(slots, int) and slots > 0 else None
         self.info = replace(self.info, build=str(self._props.get("build_info", ""))[:100])
 
+    async def _read_loaded_event(self) -> object:
+        """Return the event with a measured model's buffers, which its server repeats on request."""
+        if self.model.is_measured and can_measure(self._deployment.help):
+            with contextlib.suppress(BackendError, TimeoutError):
+                async with asyncio.timeout(_PROPS_TIMEOUT):
+                    async for event in self.client.events("/models/sse"):
+                        return event
+        return None
+
     async def _record_load(self, server: Server) -> None:
         """Note what the load took. It runs beside the first replies, so that they do not wait."""
         assert self._load_seconds is not None
+        may_share = self.model.settings.vram or self.model.is_measured
+        taken = await server.measure_vram() if may_share else {}
         await self._reports.record(self.model, self._load_seconds, self._props)
-        if self.model.settings.vram:
-            await server.measure_vram()
+        await self.on_memory(await self._read_loaded_event(), taken)
         if self._deployment.is_llama:
             self.layers = server.logged_layers or await in_thread(
                 layers_asked_for, self._deployment, bool(self._catalog().devices)

@@ -10,6 +10,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -51,7 +52,8 @@ class Footprint(BaseModel, frozen=True):
     context: int
     needs: tuple[Need, ...]
     sizes: tuple[int, ...]  # of the cards that it was measured on; 0 where llama.cpp did not say
-    at_least: tuple[int, ...]  # what loads have shown beyond `needs`; 0 before the first
+    seen: tuple[int, ...] = ()  # the VRAM that the latest load took, by the cards' sensors
+    floors: tuple[int, ...] = ()  # just more than the room in which a load ran out of memory
 
     @classmethod
     def of(
@@ -63,27 +65,28 @@ class Footprint(BaseModel, frozen=True):
             names = [HOST] if is_cpu(card) else [name for name in devices if devices[name] == card]
             needs.append(sum((measured.needs.get(name, Need()) for name in names), Need()))
             sizes.append(sum(measured.sizes.get(name, 0) for name in names))
-        return cls(
-            context=measured.context,
-            needs=tuple(needs),
-            sizes=tuple(sizes),
-            at_least=(0,) * len(needs),
-        )
+        return cls(context=measured.context, needs=tuple(needs), sizes=tuple(sizes))
 
     @property
     def total(self) -> int:
         return sum(need.total for need in self.needs)
 
-    def corrected(self, loaded: "Footprint") -> "Footprint":
+    def corrected(self, loaded: "Footprint", seen: tuple[int, ...]) -> "Footprint":
         """Take over the buffers that a server reported. Its report lacks the extras."""
         needs = tuple(
             replace(real, extras=planned.extras) if real.total else planned
             for planned, real in zip(self.needs, loaded.needs, strict=True)
         )
-        return self.model_copy(update={"needs": needs})
+        return self.model_copy(update={"needs": needs, "seen": seen if any(seen) else self.seen})
 
-    def raised_to(self, amounts: list[int]) -> "Footprint":
-        return self.model_copy(update={"at_least": tuple(map(max, self.at_least, amounts))})
+    def raised_to(self, floors: list[int]) -> "Footprint":
+        highest = map(max, zip_longest(self.floors, floors, fillvalue=0))
+        return self.model_copy(update={"floors": tuple(highest)})
+
+    def bookings(self, allowance: int) -> tuple[int, ...]:
+        """Return the bytes to book on each card, with an allowance on each that it uses."""
+        planned = (need.total + allowance if need.total else 0 for need in self.needs)
+        return tuple(map(max, zip_longest(planned, self.seen, self.floors, fillvalue=0)))
 
 
 class _File(BaseModel):

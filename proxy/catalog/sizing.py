@@ -246,11 +246,8 @@ class Sizer:
         return self._rooms.get(card, 0)
 
     def _bookings(self, footprint: Footprint, cards: Sequence[str]) -> tuple[int, ...]:
-        allowance = int(min(_DRIVER_BYTES, _DRIVER_PART * max(map(self._room, cards), default=0)))
-        return tuple(
-            max(need.total and need.total + allowance, seen)
-            for need, seen in zip(footprint.needs, footprint.at_least, strict=True)
-        )
+        largest = max(map(self._room, cards), default=0)
+        return footprint.bookings(int(min(_DRIVER_BYTES, _DRIVER_PART * largest)))
 
     def _interpolate(self, cards: Sequence[str], small: Footprint, large: Footprint) -> int:
         """Return the context between two footprints at which the first card would be full."""
@@ -316,5 +313,4 @@ class Sizer:
         whole = await self._footprint(variant._replace(split=(1,) if variant.split[1:] else ()))
         need = sum(whole.needs, Need())
         needs = tuple(need.part(share / sum(variant.split)) for share in variant.split)
-        unknown = (0,) * len(needs)
-        return Footprint(context=whole.context, needs=needs, sizes=unknown, at_least=unknown)
+        return Footprint(context=whole.context, needs=needs, sizes=(0,) * len(needs))

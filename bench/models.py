@@ -62,12 +62,12 @@ class Model:
 def paced(name: str, *cards: int, load: float = 0, token: float = 0, slots: int = 4) -> Model:
     """Return a stand-in that fills these cards, by default the first.
 
-    It takes `load` seconds to load and `token` seconds for each token. It has no KV cache to save.
+    It takes `load` seconds to load and `token` seconds for each token.
     """
     names = tuple(f"ROCm{number}" for number in cards or [0])
     profile = Profile(load, token, gib=0.9 * CARD_GIB * len(names))
     options = {"device": ",".join(names), "parallel": slots}
-    return Model(name, names, options, profile, {"kv_cache": False})
+    return Model(name, names, options, profile)
 
 
 def real(name: str, file: Path, **options: object) -> Model:

@@ -24,7 +24,7 @@ def measure(run: Run) -> list[Line]:
     ]
     lines = []
     for label, streams, tokens, pace in cases:
-        rounds, tokens = run.size((5, tokens), quick=(1, 20))
+        rounds, tokens = run.size((5, tokens), quick=(1, 100))
         cost = partial(_microseconds, streams=streams, tokens=tokens, rounds=rounds)
         samples = run.each(PROXIES, [paced("model", token=pace, slots=STREAMS)], cost)
         lines.append(Line(label, "µs", samples, [Target(1, PEER)]))

@@ -5,12 +5,14 @@ after a reply delays the next request. All contenders run at once, each with a b
 and are measured in shuffled rounds. A round's sample is its median less that of `no proxy`.
 
 The stand-in answers at once, not streamed. The small body is a two-message chat. The large one is
-an agent's conversation: ten tools and some 300 messages. Each of the 32 streams gets a token every
-20 ms. The real llama-server answers one token from a tiny model, and there our KV store is on.
+an agent's conversation: ten tools and some 300 messages. The stand-in cannot save that, so for this
+line alone our KV store is off, though we still hash the prompt. Each of the 32 streams gets a token
+every 20 ms. The real llama-server answers one token from a tiny model.
 """
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -35,13 +37,14 @@ def measure(run: Run) -> list[Line]:
 
     stand_in, small = paced(NAME), request(NAME, question(), tokens=32)
     large = agent_request(NAME, run.random(), 400_000, tokens=32)
+    unsaved = replace(stand_in, settings={"kv_cache": False})
     streaming = paced(NAME, token=0.02, slots=2 * STREAMS)
     tiny = real(NAME, gguf_file("tiny-llama"), ctx_size=512)
     samples = {
         "Latency added to a small request": added(stand_in, alone(small)),
         f"The same beside {STREAMS} streams": added(streaming, _beside_streams),
         "The same on the real llama-server": added(tiny, alone(request(NAME, question(), 1))),
-        "Latency added to a 400 KB request": added(stand_in, alone(large)),
+        "Latency added to a 400 KB request": added(unsaved, alone(large)),
     }
     return [Line(label, "ms", taken, [Target(1, PEER)]) for label, taken in samples.items()]
 

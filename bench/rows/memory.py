@@ -1,20 +1,15 @@
-"""Resident memory after 5,000 requests from 32 clients, and its growth over 25,000 more.
+"""Resident memory after 30,000 requests from 32 clients, and its growth since the first 5,000.
 
-The clients send requests as fast as the stand-in answers. Every request is a new conversation, so
-anything kept for each one shows as growth. One in 10 is streamed, and one in 100 is an agent's
-conversation of 30 KB. The figure is the sum of the RSS of the contender's own processes, in which
-shared pages count twice. Backends are left out. It is measured once.
-
-Failed requests are counted. Like llama-server, the stand-in closes its connection after a stream
-without saying so, and at this rate a proxy that pools connections loses some requests to that.
+The clients send small requests as fast as the stand-in answers, and one in 10 is streamed. Every
+request is a new conversation, so anything kept for each one shows as growth. The figure is the sum
+of the RSS of the contender's own processes, in which shared pages count twice. Backends are left
+out. It is measured once.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
 
-from bench.bodies import agent_request, question, request
-from bench.client import BenchError
+from bench.bodies import question, request
 from bench.contenders import PROXIES, Contender
 from bench.models import paced
 from bench.results import Line, Target, pick
@@ -24,50 +19,26 @@ from bench.workload import STREAMS
 MODEL = paced("model", slots=STREAMS)
 
 
-class Footprint(NamedTuple):
-    """A contender's MiB at the two readings, and how many of its requests failed."""
-
-    early: float
-    late: float
-    failed: int
-
-
 def measure(run: Run) -> list[Line]:
     early, late = run.size((5_000, 30_000), quick=(320, 960))
-    agent = agent_request(MODEL.name, run.random(), 30_000, tokens=16)
-
-    def body(number: int) -> bytes:
-        if number % 100 == 1:
-            return agent.replace(b"Answer briefly.", b"This is task %d." % number)
-        return request(MODEL.name, question(f"What is {number}?"), 16, stream=number % 10 == 0)
-
-    def send(contender: Contender, numbers: range) -> int:
-        failed = 0
-        with contender.client(MODEL) as client:
-            for number in numbers:
-                try:
-                    client.chat(MODEL.name, body(number))
-                except BenchError:
-                    failed += 1
-                    if failed > len(numbers) / 2:  # refusing requests takes little memory
-                        raise
-        return failed
-
-    def footprint(contender: Contender) -> list[Footprint]:
-        sizes, failed = [], 0
-        with ThreadPoolExecutor(STREAMS) as pool:
-            for numbers in range(early), range(early, late):
-                shares = [numbers[n::STREAMS] for n in range(STREAMS)]
-                failed += sum(pool.map(partial(send, contender), shares))
-                sizes.append(contender.server.resident_bytes() / 2**20)
-        return [Footprint(*sizes, failed)]
-
-    results = run.each(PROXIES, [MODEL], footprint)
-    growth = pick(results, lambda r: r.late - r.early)
+    results = run.each(PROXIES, [MODEL], lambda c: [(_mib(c, 0, early), _mib(c, early, late))])
+    last = pick(results, lambda mib: mib[1])
     return [
-        Line(
-            f"Memory after {late:,} requests", "MiB", pick(results, lambda r: r.late), [Target(100)]
-        ),
-        Line(f"Growth since request {early:,}", "MiB", growth),
-        Line("Failed requests", "", pick(results, lambda r: r.failed)),
+        Line(f"Memory after {late:,} requests", "MiB", last, [Target(100)]),
+        Line(f"Growth since request {early:,}", "MiB", pick(results, lambda mib: mib[1] - mib[0])),
     ]
+
+
+def _mib(contender: Contender, first: int, last: int) -> float:
+    """Send the requests with these numbers, and return the contender's memory afterwards."""
+    shares = [range(first + n, last, STREAMS) for n in range(STREAMS)]
+    with ThreadPoolExecutor(STREAMS) as pool:
+        list(pool.map(partial(_send, contender), shares))
+    return contender.server.resident_bytes() / 2**20
+
+
+def _send(contender: Contender, numbers: range) -> None:
+    with contender.client(MODEL) as client:
+        for number in numbers:
+            body = request(MODEL.name, question(f"What is {number}?"), 16, stream=number % 10 == 0)
+            client.chat(MODEL.name, body)

@@ -1,7 +1,7 @@
 """A snapshot of over 2 GiB: what saving and restoring it cost.
 
 A tiny model with very wide attention gets a conversation of 1,200 tokens on the real llama-server.
-After 10 s of idleness a conflicting model is asked for one token. The first model is then loaded
+After 10 s of idleness a conflicting stand-in is asked for one token. The first model is then loaded
 again by a short request, the snapshot is dropped from the page cache, and the conversation goes on.
 That turn, less the backend's own prefill and output time, is what the restore adds.
 
@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-from bench.bodies import followed_up, notes
+from bench.bodies import Message, followed_up, notes
 from bench.client import BenchError
 from bench.contenders import Contender, Dealer, Direct
-from bench.models import Model, gguf_file, paced, real
+from bench.models import Model, paced, real
 from bench.processes import drop_from_page_cache
 from bench.results import Line, Target, beyond, pick
 from bench.run import Run
-from bench.workload import WATCHED_TOKEN_SECONDS, ask, watched_stream, worst_gap_ms
+from bench.workload import QUICK_LOAD, WATCHED_TOKEN_SECONDS, ask, watched_stream, worst_gap_ms
 from tests.support.models import TinyModel
 
 IDLE_SECONDS = 10
@@ -48,7 +48,7 @@ def measure(run: Run) -> list[Line]:
         cache = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "on"}
         wide = real("wide", Path(folder) / "wide.gguf", ctx_size=1536, parallel=1, **cache)
         by_hand = replace(wide, options={**wide.options, "slot-save-path": "."})
-        other = real("other", gguf_file("tiny-llama"), ctx_size=512)
+        other = replace(paced("other", load=QUICK_LOAD), cards=wide.cards)
 
         def both(rng: Random) -> dict[str, Costs]:
             history = notes(rng, 1200)
@@ -67,7 +67,7 @@ def measure(run: Run) -> list[Line]:
     ]
 
 
-def _costs(contender: Contender, history: list) -> Costs:
+def _costs(contender: Contender, history: list[Message]) -> Costs:
     wide, other, _ = contender.models
     first = ask(contender, wide, history)
     with watched_stream(contender, BYSTANDER) as arrivals:

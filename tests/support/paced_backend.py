@@ -2,11 +2,12 @@
 
 `--model NAME.gguf` takes its times and its size from NAME.json. It loads, and then answers
 /v1/chat/completions with `max_tokens` tokens at a set pace. On the wire it copies llama-server: the
-headers and events, 503 while loading, a keep-alive of 5 s and 100 requests, and a connection that
-closes after every stream. Bodies are searched, not parsed, so that a large one costs little more.
+headers and events, 503 while loading, 100 Continue, and a keep-alive of 5 s and 100 requests.
+Bodies are searched, not parsed, so that a large one costs little more.
 
 It also lists four cards, reports its memory when measured, and can be a child of llama.cpp's
-router. It has no KV cache, so the benchmark gives it `kv_cache: false`.
+router. It cannot save a slot: a prompt that is long enough for a snapshot makes llama-dealer turn
+its KV store off with a warning, which the benchmark prints.
 """
 
 import argparse
@@ -30,6 +31,7 @@ BYTES_PER_TOKEN = 4
 WORDS = [" the", " function", " returns", " a", " list", " of", " open", " files", "."]
 LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
 CLOSE = re.compile(rb"(?i)\r\nconnection: *close")
+EXPECT = re.compile(rb"(?i)\r\nexpect: *100-continue")
 MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 STREAM = re.compile(rb'"stream": ?true')
 KEEP_ALIVE = f"Keep-Alive: timeout={KEEP_ALIVE_SECONDS}, max={KEEP_ALIVE_REQUESTS}"
@@ -44,8 +46,9 @@ class Profile:
     gib: float
 
 
-def head(status, *headers):
+def head(status, is_last, *headers):
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "Server: llama.cpp", *headers]
+    lines.append("Connection: close" if is_last else KEEP_ALIVE)
     return "\r\n".join([*lines, "Access-Control-Allow-Origin: ", "", ""]).encode()
 
 
@@ -134,6 +137,8 @@ class Connection(asyncio.Protocol):
             return
         length = LENGTH.search(self.received, 0, end)
         if len(self.received) < end + 4 + (int(length[1]) if length else 0):
+            if len(self.received) == end + 4 and EXPECT.search(self.received):
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             return
         request, self.received = self.received, bytearray()
         self.timer.cancel()
@@ -151,14 +156,13 @@ class Connection(asyncio.Protocol):
             self.answer(404, error(404, "not_found_error", "File Not Found"))
 
     def answer(self, status, document):
-        body, closing = orjson.dumps(document), self.last or status != 200
-        kind, length = (
-            "Content-Type: application/json; charset=utf-8",
-            f"Content-Length: {len(body)}",
-        )
-        keep = "Connection: close" if closing else KEEP_ALIVE
-        self.transport.write(head(status, keep, kind, length) + body)
-        if closing:
+        body, kind = orjson.dumps(document), "Content-Type: application/json; charset=utf-8"
+        self.last = self.last or status != 200
+        self.finish(head(status, self.last, kind, f"Content-Length: {len(body)}") + body)
+
+    def finish(self, data):
+        self.transport.write(data)
+        if self.last:
             self.transport.close()
         else:
             self.timer = self.loop.call_later(KEEP_ALIVE_SECONDS, self.transport.close)
@@ -170,7 +174,7 @@ class Connection(asyncio.Protocol):
         began = time.monotonic()
         if STREAM.search(options):
             kind = "Content-Type: text/event-stream"
-            opening = head(200, KEEP_ALIVE, kind, "Transfer-Encoding: chunked")
+            opening = head(200, self.last, kind, "Transfer-Encoding: chunked")
             self.transport.write(opening + self.replies.opening)
             self.stream(began, 0, prompt, count)
         elif seconds := count * self.replies.token_seconds:
@@ -187,8 +191,7 @@ class Connection(asyncio.Protocol):
                 self.timer = self.loop.call_later(wait, self.stream, began, n, prompt, count)
                 return
             self.transport.write(self.replies.tokens[n % len(WORDS)])
-        self.transport.write(self.replies.ending(prompt, count))
-        self.transport.close()
+        self.finish(self.replies.ending(prompt, count))
 
 
 def process_age():

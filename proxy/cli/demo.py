@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     port = args.port or _free_port()
     config = folder / f"config-{port}.yaml"  # so that a second demo leaves the first one's alone
     config.write_text(configuration(llama_server, model, port))
-    serve(config, on_ready=lambda url: print(_welcome(url, config), flush=True))
+    serve(config, os.environ, on_ready=lambda url: print(_welcome(url, config), flush=True))
     return 0
 
 

@@ -52,7 +52,12 @@ def rpc_servers(llama_server):
             port = free_port()
             command = [llama_server.with_name("ggml-rpc-server"), "-H", "127.0.0.1", "-t", "1"]
             process = subprocess.Popen(
-                [*command, "-p", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                [*command, "-p", str(port)],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                # Leaves SIGPIPE ignored, as systemd does. Build f5e6915 dies of that signal when
+                # its llama-server is killed in the middle of a batch.
+                restore_signals=False,
             )
             stack.enter_context(process)
             stack.callback(process.kill)

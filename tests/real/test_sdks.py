@@ -1,5 +1,6 @@
 """The official SDKs on every route of the real llama-server, and /metrics against the replies."""
 
+import re
 from collections import Counter
 from contextlib import contextmanager
 
@@ -51,9 +52,11 @@ def dealer(tmp_path_factory, llama_server, models):
         "rank": f"{tiny} --reranking",
     }
     with Dealer(tmp_path_factory.mktemp("sdks")) as dealer:
-        yield dealer.start(
-            {"api_keys": [KEY], "models": {name: {"cmd": cmd} for name, cmd in commands.items()}}
-        )
+        served = {name: {"cmd": cmd} for name, cmd in commands.items()}
+        served["org/chat"]["preload"] = True  # since its counters are read before it is asked
+        dealer.start({"api_keys": [KEY], "models": served})
+        eventually(dealer.loaded)
+        yield dealer
 
 
 @pytest.fixture
@@ -84,6 +87,23 @@ def counted(dealer, requests=1):
     grown = {name: value - before[name] for name, value in read().items()}
     wanted = {name: expected[key] / scale for name, (key, scale) in FROM_TIMINGS.items()}
     assert grown == pytest.approx(wanted, abs=1e-9)
+
+
+@contextmanager
+def timed_by_the_backend(dealer, expected):
+    """For replies without `timings`: adds to `expected` what the backend's own counters rose by."""
+
+    def read():
+        text = dealer.get("/upstream/org/chat/metrics").data.decode()
+        return {
+            key: 1000 * float(re.search(rf"^llamacpp:{name}_seconds_total (.*)", text, re.M)[1])
+            for key, name in [("prompt_ms", "prompt"), ("predicted_ms", "tokens_predicted")]
+        }
+
+    before = read()
+    yield
+    expected.update({key: value - before[key] for key, value in read().items()})
+    assert expected["predicted_ms"] > 0
 
 
 def final_timings(events):
@@ -156,25 +176,28 @@ def test_native_completion_and_infill(dealer, client):
     assert expected["predicted_n"] == 20
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_responses(dealer, client, stream):
-    with counted(dealer) as expected:
-        reply = client.responses.create(
-            model="org/chat", input="Hello", max_output_tokens=5, stream=stream
-        )
-        if stream:
-            last = list(reply)[-1]
-            reply = last.response
-            expected.update({key: last.timings[key] for key in ("prompt_ms", "predicted_ms")})
+def test_responses(dealer, client):
+    with counted(dealer) as expected, timed_by_the_backend(dealer, expected):
+        reply = client.responses.create(model="org/chat", input="Hello", max_output_tokens=5)
         cached = reply.usage.input_tokens_details.cached_tokens
         expected.update(predicted_n=5, cache_n=cached, prompt_n=reply.usage.input_tokens - cached)
     assert len(reply.output_text.split()) == reply.usage.output_tokens == 5
 
 
+@pytest.mark.parametrize("options", [{}, {"timings_per_token": True}], ids="+".join)
+def test_a_stream_of_responses(dealer, client, options):
+    with counted(dealer) as expected:
+        *_, last = client.responses.create(
+            model="org/chat", input="Hello", max_output_tokens=5, stream=True, extra_body=options
+        )
+        expected.update(last.timings)
+    assert len(last.response.output_text.split()) == expected["predicted_n"] == 5
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_messages(dealer, claude, stream):
     asked = {"model": "org/chat", "messages": HELLO}
-    with counted(dealer, requests=2) as expected:
+    with counted(dealer, requests=2) as expected, timed_by_the_backend(dealer, expected):
         if stream:
             with claude.messages.stream(max_tokens=5, **asked) as events:
                 reply = events.get_final_message()

@@ -59,7 +59,7 @@ class _Offer:
 
     @property
     def first_token_timeout(self) -> float:
-        """For a client that does not count keep-alives as a sign of life."""
+        """For a client that may not count keep-alives as a sign of life."""
         return self.catalog.config.timeouts.queue + _PREFILL_TIMEOUT
 
 
@@ -299,7 +299,7 @@ def _context_problem(offer: _Offer, name: str, client: str) -> str | None:
     if metadata.context < _LEAST_USEFUL_CONTEXT:
         size = "tight" if metadata.context > _OPENCODE_PROMPT_TOKENS else "too small"
         return (
-            f"a context of {metadata.context} is {size}; "
-            f"{client}'s own prompt takes {_OPENCODE_PROMPT_TOKENS} tokens or more"
+            f"a context of {metadata.context} is {size} for a coding agent; "
+            f"OpenCode's own prompt is about {_OPENCODE_PROMPT_TOKENS} tokens"
         )
     return None

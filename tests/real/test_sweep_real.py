@@ -52,14 +52,14 @@ def test_draft_length_and_threads(dealer, llama_server, models):
     assert lengths[True] > lengths[False]
 
 
-def test_groups_through_the_proxy(dealer, old_llama_server, models, vulkan_env):
+def test_groups_through_the_proxy(dealer, llama_server, models, rpc_cards):
     groups = {
-        "solo": {"cards": ["Vulkan0"], "split": "none"},
-        "pair": {"cards": ["Vulkan3", "Vulkan2"], "split": "layer"},
+        "solo": {"cards": rpc_cards[:1], "split": "none"},
+        "pair": {"cards": [rpc_cards[3], rpc_cards[2]], "split": "layer"},
     }
-    command = f"{old_llama_server} -m {models}/tiny-llama.gguf -c 256 -t 1 --no-warmup"
+    command = f"{llama_server} -m {models}/tiny-llama.gguf -c 256 -t 1 --no-warmup"
     config = configure(dealer, {"tiny": {"cmd": command, "groups": ["solo"]}}, groups=groups)
-    dealer.start(config, vulkan_env)
+    dealer.start(config)
     output = sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi --groups solo pair")
 
     assert "through the proxy" in output
@@ -67,7 +67,7 @@ def test_groups_through_the_proxy(dealer, old_llama_server, models, vulkan_env):
     assert found.keys() == groups.keys()
     for name, row in found.items():
         log = log_of(dealer, row)
-        assert set(re.findall(r"(Vulkan\d) model buffer", log)) == set(groups[name]["cards"])
+        assert set(re.findall(r"RPC\d\[(\S+)\] model buffer", log)) == set(groups[name]["cards"])
         assert f"offloaded {row['gpu_layers']}/{row['total_layers']} layers" in log
         assert (row["status"], row["all_layers_on_gpu"]) == ("ok", "yes")
         assert row["pipelining"] == ("yes" if "pipeline parallelism enabled" in log else "no")
@@ -110,7 +110,7 @@ def test_a_model_from_a_folder_is_swept_where_it_fits(dealer, llama_server, mode
     sweep(dealer, f"tiny {QUICK} --tokens 3 --prompt Hi --vary -ub 64")
     first, second = rows(dealer)
     assert first["status"] == second["status"] == "ok"
-    assert first["cards"] == second["cards"] in rpc_cards
+    assert first["cards"] == second["cards"] and first["cards"].lstrip("'") in rpc_cards
 
 
 def test_the_binary_tells_flags_and_their_spellings(dealer, llama_server, models):

@@ -31,6 +31,7 @@ pools: {any: [big, pasted]}
 models:
   big:
     groups: [{group: all, args: "--tensor-split 11,12,12,8"}, pair]
+    prefill: {groups: [solo]}
     env: {KEEP: "1"}
     cmd: A=1 FOLDER/server --port 8080 -m FOLDER/m.gguf -c 4096 ${common} -ot 'x\\.(a|b)$=CPU'
   pasted:
@@ -92,6 +93,7 @@ def test_a_change_leaves_the_models_other_groups_alone(config):
 
 def test_groups_and_card_orders(config):
     assert [v.deployment.group for v in variants(config, "big")] == ["all", "pair"]
+    assert not variants(config, "big", groups=["solo"])[1].problem  # its prefill group
     orders = {v.deployment.cards for v in variants(config, "big", orders=True)}
     assert len(orders) == 24
     assert variants(config, "pasted", orders=True)[1].deployment.cards == ("ROCm3", "ROCm2")

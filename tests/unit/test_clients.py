@@ -92,7 +92,7 @@ def test_of_several_groups_the_smallest_context_counts(printed):
         ({"url": "http://127.0.0.1:1"}, None, "is unknown"),
         ({"cmd": "./llama-server -hf org/model --device ROCm0"}, None, "load it once"),
         (llama(""), 262144, "lowers it until the model fits"),
-        (llama("-c 524288 --rope-scaling yarn --rope-scale 2"), 262144, "RoPE"),
+        (llama("-c 524288 --rope-scaling yarn --rope-scale 2"), 262144, "YaRN"),
         (llama("-c 8192"), 8192, "is tight"),
         (llama("-c 4096"), 4096, "is too small"),
     ],

@@ -119,6 +119,7 @@ def test_what_is_pasted_runs_what_was_measured(config, name, words, groups):
         merged = yaml.safe_load(config.read_text())
         merged["groups"] |= printed.get("groups", {})
         merged["models"][name] |= printed["models"][name]
+        merged["models"][name].pop("prefill", None)
         pasted = config.with_name("pasted.yaml")
         pasted.write_text(yaml.safe_dump(merged))
         assert (

@@ -177,7 +177,9 @@ class Grid:
         start = (*(f"{k}={v}" for k, v in assigned.items() if k not in variables), *line.launcher)
         lines = [start, *(words_of([option]) for option in command)]
         changes = {"cmd": "\n  ".join(map(shlex.join, lines)), "groups": places, "env": env}
-        models = config.models | {self.model.name: settings.model_copy(update=changes)}
+        # A variant may run on the prefill group, which must not be one of the model's own.
+        entry = settings.model_copy(update=changes | {"prefill": None})
+        models = config.models | {self.model.name: entry}
         return _with_entries(config, groups, models)
 
     def _split(self, command: str) -> list[str]:

@@ -24,7 +24,7 @@ FORMAT = 1
 MOST_SECONDS = 365 * 86400
 MOST_BYTES = 1 << 30
 MOST_SETUPS = 24  # in one answer
-MEDIAN_OF = 500  # replies; this keeps a query's cost apart from the file's size
+MEDIAN_OF = 200  # replies; this keeps a query's cost apart from the file's size
 LOCK_TIMEOUT = 0.2
 
 _FIRST_DEPTH = 2048
@@ -50,7 +50,7 @@ CREATE INDEX IF NOT EXISTS speeds ON requests (setup, depth, at, {_RATES}) WHERE
 CREATE TABLE IF NOT EXISTS spans (
     started REAL, launch INTEGER, at REAL, span TEXT, UNIQUE (started, launch)
 );
-CREATE INDEX IF NOT EXISTS spans_by_end ON spans (at);
+CREATE INDEX IF NOT EXISTS spans_by_end ON spans (at, started);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """

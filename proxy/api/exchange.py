@@ -358,7 +358,7 @@ class Exchange:
         )
 
     def _add_clocked_speed(self, usage: Usage, now: float) -> None:
-        """Time a reply by the proxy's clock. Unless it was streamed, its prefill is in that time."""
+        """Time a reply by the proxy's clock, which for an unstreamed one includes the prefill."""
         if self.first_token_at:
             tokens, seconds = usage.generated_tokens - 1, self._last_token_at - self.first_token_at
         else:

@@ -48,11 +48,11 @@ class WebSocketExchange(Exchange):
             self._status, self._client = 101, client
             await self.reply.upgrade(client)
             code = await first_of(
-                self._pass_messages(client, server),
-                self._pass_messages(server, client),
+                self._pass_messages(client, server, if_broken=WSCloseCode.GOING_AWAY),
+                self._pass_messages(server, client, if_broken=WSCloseCode.INTERNAL_ERROR),
                 self._wait_until_in_the_way(backend),
             )
-            if server.close_code == WSCloseCode.ABNORMAL_CLOSURE and not client.closed:
+            if code == WSCloseCode.INTERNAL_ERROR and not client.closed:
                 raise await self._broken(backend, "broke off the WebSocket")
             reason = (
                 b"idle, and its model is needed" if code == WSCloseCode.TRY_AGAIN_LATER else b""
@@ -60,7 +60,7 @@ class WebSocketExchange(Exchange):
             await asyncio.gather(client.close(code=code, message=reason), server.close(code=code))
         return Outcome.OK
 
-    async def _pass_messages(self, source: _Socket, destination: _Socket) -> int:
+    async def _pass_messages(self, source: _Socket, destination: _Socket, if_broken: int) -> int:
         """Return the code to close with, once either side has closed."""
         try:
             async for message in source:
@@ -71,8 +71,9 @@ class WebSocketExchange(Exchange):
                 self._last_message_at = time.monotonic()
         except ConnectionError:
             return WSCloseCode.GOING_AWAY
-        is_sendable = source.close_code and source.close_code != WSCloseCode.ABNORMAL_CLOSURE
-        return source.close_code if is_sendable and source.close_code else WSCloseCode.OK
+        if source.close_code == WSCloseCode.ABNORMAL_CLOSURE:
+            return if_broken
+        return source.close_code or WSCloseCode.OK
 
     async def _wait_until_in_the_way(self, backend: Backend) -> int:
         while True:

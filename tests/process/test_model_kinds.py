@@ -139,3 +139,12 @@ def test_load_and_unload_go_through_the_scheduler(dealer):
     time.sleep(0.1)
     assert stream.data.endswith(b"[DONE]\n\n")
     eventually(lambda: dealer.states() == {"a": "unloaded"})
+
+
+def test_a_server_that_the_proxy_starts_is_reached_at_its_url(dealer):
+    port = free_port()
+    cmd = dealer.standin(f"--port {port}")
+    model = {"engine": "other", "groups": [], "cmd": cmd, "url": f"http://localhost:{port}"}
+    dealer.start({"models": {"a": model}})
+    assert dealer.states() == {"a": "unloaded"}
+    assert dealer.chat("a").json()["echo"]["headers"]["Host"] == f"localhost:{port}"

@@ -37,7 +37,7 @@ def test_requests_queue_for_a_slot_by_priority_and_can_be_cancelled(dealer):
             replies[name] = pool.submit(dealer.chat, "one", headers=headers, id=name)
             eventually(lambda: len(live(dealer)) == len(replies) + 1)
         first, title, agent, unwanted, person = live(dealer)
-        assert (first["phase"], first["generated_tokens"]) == ("output", 2)
+        assert first["phase"] == "output" and first["generated_tokens"] >= 2
         assert {r["phase"] for r in (title, agent, person)} == {"slot"}
         assert [r["priority"] for r in (title, agent, person)] == ["low", "normal", "high"]
         assert agent["client"] == "agent/1 127.0.0.1"

@@ -76,10 +76,43 @@ def test_a_form_is_routed_by_its_model_field(served):
         *("/v1/completions", "/v1/responses", "/v1/messages/count_tokens", "/v1/embeddings"),
         *("/v1/rerank", "/v1/audio/speech", "/v1/images/generations", "/completion", "/infill"),
         *("/tokenize", "/detokenize", "/apply-template?beta=true"),
+        *("/completions", "/chat/completions", "/responses", "/embeddings", "/embedding", "/tts"),
+        *("/rerank", "/reranking", "/v1/reranking", "/audio/speech", "/v1/systemone"),
+        *("/v1/chat/completions/input_tokens", "/responses/input_tokens", "/sdapi/v1/txt2img"),
     ],
 )
 def test_every_route_goes_by_model(served, path):
     assert served.post(path, {"model": NAME}).json()["echo"]["path"] == path
+
+
+def test_a_get_goes_by_the_model_in_its_query(served):
+    served.chat(NAME)
+    assert served.get("/v1/audio/voices?model=plain").json()["echo"]["method"] == "GET"
+
+
+def test_an_alias_leaves_large_integers_and_odd_headers_alone(served):
+    sent = {"model": "plain", "seed": 2**70 + 1}
+    reply = served.post(CHAT, sent, headers={"X-Title": "caf\xe9"})
+    assert reply.json()["echo"]["fields"]["seed"] == 2**70 + 1
+
+
+def test_millions_of_values_are_refused_but_millions_of_commas_in_text_are_not(served):
+    assert served.post(CHAT, {"model": NAME, "a": [[]] * 1_100_000}).status == 413
+    assert served.post("/tokenize", {"model": NAME, "a": '\\",[' * 1_100_000}).status == 200
+
+
+def test_a_put_whose_connection_drops_is_not_sent_again(served):
+    body = {"x": {"id": "put", "drop": True}}
+    assert served.request("PUT", f"/upstream/{NAME}{CHAT}", json=body).status == 502
+    assert [event["id"] for event in served.events("request")].count("put") == 1
+
+
+def test_the_default_model_and_patterns_answer_but_a_mistyped_name_does_not(dealer):
+    model = {"cmd": dealer.standin(cards="ROCm0"), "aliases": ["claude-*"]}
+    dealer.start({"models": {"qwen": model}, "default_model": "qwen"})
+    for body in ({}, {"model": "claude-opus-5"}):
+        assert dealer.post(CHAT, body).json()["model"] == "qwen"
+    assert (dealer.get("/slots").status, dealer.chat("qwne").status) == (200, 404)
 
 
 def test_an_alias_brings_its_parameters_without_a_reload(served):

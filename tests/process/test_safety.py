@@ -131,3 +131,17 @@ def test_a_backend_listens_only_in_a_private_folder(unkeyed):
 @pytest.mark.parametrize("path", ["slots/0", "/slots/0", "%73lots%2F0", "x/%2e%2e/slots/0"])
 def test_slot_files_cannot_be_written_through_the_proxy(unkeyed, path):
     assert unkeyed.post(f"/upstream/a/{path}?action=save", {"filename": "x"}).status in (400, 403)
+
+
+@pytest.mark.parametrize("path", ["tools", "/tools/", "%74ools", "cors-proxy"])
+def test_a_models_tools_need_a_key(unkeyed, keyed, path):
+    assert unkeyed.post(f"/upstream/a/{path}", {}).status == 403
+    assert keyed.post(f"/upstream/a/{path}", {}).status == 200
+    assert keyed.post("/tools", {"model": "a"}).status == 403
+
+
+def test_a_crash_report_quotes_nothing_that_a_request_made_the_backend_print(keyed):
+    keyed.chat("a", say="error parsing grammar: my\u2028diary")
+    report = keyed.chat("a", crash_after=0).json()["error"]["message"]
+    assert "exit status 134" in report
+    assert "diary" not in report + keyed.log()

@@ -64,6 +64,28 @@ def test_an_error_after_keep_alives_still_raises_in_the_sdks(dealer):
     assert "request is too long" not in dealer.log()
 
 
+def test_the_queue_deadline_reaches_every_client_with_its_cause(dealer):
+    start(dealer, timeouts={"queue": 60})
+    holder = dealer.chat("a", stream=True, stall_after=1)
+    models = {name: {"cmd": dealer.standin(cards="ROCm0")} for name in "ab"}
+    dealer.reload({"models": models, "timeouts": {"hold_status": 0.2, "queue": 0.8}})
+    request = {"model": "b", "messages": [], "max_tokens": 9}
+    for sdk, create in (
+        (openai, openai.OpenAI(base_url=f"{dealer.url}/v1", api_key="-").chat.completions.create),
+        (anthropic, anthropic.Anthropic(base_url=dealer.url, api_key="-").messages.create),
+    ):
+        with pytest.raises(sdk.APIError, match="a holds ROCm0"):
+            list(create(**request, stream=True))
+        with pytest.raises(sdk.APIStatusError, match="a holds ROCm0") as refusal:
+            create(**request)
+        assert refusal.value.status_code == 503
+    assert dealer.metric("dealer_requests_total", outcome="refused") == 4  # none was retried
+    with raw_post(dealer, '{"model": "b"}') as connection:
+        cut_off = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    assert b"a holds ROCm0" in cut_off and not cut_off.endswith(b"0\r\n\r\n")
+    holder.close()
+
+
 def test_in_http_1_0_only_a_whole_reply_ends_with_an_orderly_close(dealer):
     """nginx speaks it by default, and passes such a close on as the end of the body."""
     start(dealer, timeouts={"hold_status_proxied": 0.2})

@@ -106,7 +106,7 @@ class Dealer:
     def stop(self):
         self.process.terminate()
         try:
-            return self.process.wait(60)
+            return self.process.wait(REQUEST_TIMEOUT / 2)
         finally:
             self.process.kill()
 

@@ -1,0 +1,85 @@
+"""Usage, progress and control, where only the real llama-server can say what is right."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.dealer import Dealer, eventually
+
+CHAT = "/v1/chat/completions"
+MESSAGES = [{"role": "user", "content": "Hello there"}]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, llama_server, models):
+    with Dealer(tmp_path_factory.mktemp("usage")) as dealer:
+        base = f"{llama_server} -t 1 --device none -c 32768"
+        drafting = f"{base} -m {models}/tiny-qwen35-mtp.gguf --spec-type draft-mtp"
+        plain = {"cmd": f"{base} -m {models}/tiny-llama.gguf -b 256", "kv_cache": False}
+        yield dealer.start({"models": {"drafting": {"cmd": drafting}, "plain": plain}})
+
+
+def backend_total(dealer, name):
+    text = dealer.get("/upstream/drafting/metrics").data.decode()
+    return float(re.search(rf"^llamacpp:{re.escape(name)} (\S+)", text, re.MULTILINE)[1])
+
+
+def test_the_metrics_of_every_route_add_up_to_the_backends_own_counters(served):
+    anthropic = {"messages": MESSAGES, "max_tokens": 20}
+    responses = {"input": "Hello", "max_output_tokens": 20, "timings_per_token": True}
+    for path, body in [
+        ("/v1/messages", anthropic),
+        ("/v1/responses", responses),
+        (CHAT, anthropic),
+    ]:
+        for stream in (True, False):
+            before = served.metric("dealer_generated_tokens_total")
+            body = body | {"model": "drafting", "temperature": 0, "stream": stream}
+            assert served.post(path, body).status == 200
+            eventually(lambda: served.metric("dealer_generated_tokens_total") > before)  # noqa: B023
+    assert served.metric("dealer_generated_tokens_total") == 6 * 20
+    for ours, theirs in [
+        ("generation_seconds", "tokens_predicted_seconds"),
+        ("draft_tokens", "spec_decode_num_draft_tokens"),
+        ("draft_accepted_tokens", "spec_decode_num_accepted_tokens"),
+    ]:
+        expected = backend_total(served, f"{theirs}_total")
+        assert served.metric(f"dealer_{ours}_total") == pytest.approx(expected, rel=1e-3) != 0
+    records = served.get("/api/history").json()["requests"]
+    assert all(r["output_rate"] and r["prefill_rate"] and r["acceptance"] for r in records)
+
+
+def test_a_long_prefill_shows_its_size_and_progress(served):
+    body = {"model": "plain", "messages": [{"role": "user", "content": "word " * 30_000}]}
+
+    def counted_prefill():
+        shown = [r for r in served.get("/api/requests").json()["requests"] if r["prefill"]]
+        return shown and shown[0]["prefill"]["total"] and shown[0]
+
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(served.post, CHAT, body)
+        request = eventually(counted_prefill, 60)
+        served.post(f"/api/requests/{request['id']}/cancel")
+        assert reply.result().status == 499
+    assert 0 < request["prefill"]["processed"] < request["prefill"]["total"]
+    assert request["prefill"]["total"] == pytest.approx(30_000, abs=100)
+
+
+def test_control_reaches_a_reply_and_stop_ends_the_generation(served):
+    body = {"model": "plain", "messages": MESSAGES, "stream": True, "ignore_eos": True}
+    headers = {"X-Conversation-Id": "talk::plain"}
+    reply = served.post(CHAT, body, headers=headers, preload_content=False)
+    first = json.loads(next(line for line in reply if line.startswith(b"data:"))[5:])
+    control = {"model": "plain", "id": first["id"], "action": "reasoning_end"}
+    direct = served.post(f"/upstream/plain{CHAT}/control", control)
+    assert served.post(f"{CHAT}/control", control).json() == direct.json()
+    reply.close()
+
+    def is_generating():
+        return any(slot["is_processing"] for slot in served.get("/slots?model=plain").json())
+
+    assert is_generating() and served.metric("dealer_running_requests") == 1
+    served.request("DELETE", "/v1/stream?conv_id=talk::plain")
+    eventually(lambda: not is_generating())

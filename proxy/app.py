@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import itertools
 import logging
 import os
 import resource
@@ -32,6 +31,7 @@ from proxy.gpu.sampler import Sampler
 from proxy.kv.manager import KvManager
 from proxy.observe.collectors import StateCollector
 from proxy.observe.history import History
+from proxy.observe.history_db import HistoryDb
 from proxy.observe.logs import EventLog, LogBuffer, start_logging
 from proxy.observe.metrics import Metrics
 from proxy.paths import state_folder
@@ -84,7 +84,8 @@ class Proxy:
         self._kv = KvManager(catalog)
         self._sampler = Sampler(catalog.env)
         self._gate = CardGate(CardLocks(state), self._sampler)
-        self._metrics, history = Metrics(), History()
+        self._history_db = HistoryDb(state)
+        self._metrics, history = Metrics(), History(self._history_db)
         self._observers = Observers(self._metrics, self._sampler, history, EventLog())
         self._dispatcher = Dispatcher(
             self.catalog, self._new_backend, self._observers, self._sampler
@@ -101,7 +102,7 @@ class Proxy:
             history=history,
             logs=logs,
             observers=self._observers,
-            next_request_id=itertools.count(1).__next__,
+            next_request_id=self._history_db.next_request_id,
             scrape=self._scrape,
         )
 
@@ -118,6 +119,7 @@ class Proxy:
             self._api.application, access_log=None, handler_cancellation=True, shutdown_timeout=1
         )
         await runner.setup()
+        await self._history_db.open()
         site, url = await _listen(runner, self._catalog.config.listen)
         self._configure(self._catalog, before=None)
         log.info("serving %s on %s", counted(len(self._catalog.models), "model"), url)
@@ -134,6 +136,7 @@ class Proxy:
         background.cancel()
         await self._kv.close()
         await runner.cleanup()
+        await self._history_db.close()
         log.info("stopped")
 
     def _new_backend(self, info: BackendInfo, model: Model, deployment: Deployment) -> Backend:

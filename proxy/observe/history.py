@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict, deque
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from proxy.observe.history_db import HistoryDb
@@ -28,8 +27,8 @@ class History(Observer):
     Every change takes the next number, so that a reader can ask for what is new.
     """
 
-    def __init__(self, db: HistoryDb | None = None) -> None:
-        self.db = db or HistoryDb(Path())  # never opened; only until app.py passes one
+    def __init__(self, db: HistoryDb) -> None:
+        self.db = db
         self.started = time.time()
         self.latest = 0
         self.totals: dict[tuple[str, str], Usage] = defaultdict(Usage)  # by model and group

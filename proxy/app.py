@@ -20,6 +20,8 @@ from proxy.backends.backend import Backend, RemoteBackend
 from proxy.backends.cards import CardGate
 from proxy.backends.dispatcher import Dispatcher
 from proxy.backends.local import LocalBackend
+from proxy.backends.prefetch import keep_next_model_cached
+from proxy.backends.prefill import HandOvers, model_behind
 from proxy.catalog.metadata import LoadReports
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.specs import runs_alike
@@ -47,7 +49,7 @@ _MOST_OPEN_FILES = 65536
 
 def serve(
     config_path: Path | None,
-    env: Mapping[str, str] = os.environ,
+    env: Mapping[str, str],
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
     """Run the proxy until SIGTERM or SIGINT. `on_ready` gets its base URL.
@@ -87,6 +89,8 @@ class Proxy:
         self._history_db = HistoryDb(state)
         self._metrics, history = Metrics(), History(self._history_db)
         self._observers = Observers(self._metrics, self._sampler, history, EventLog())
+        self._hand_overs = HandOvers(self._observers)
+        self._observers.add(self._hand_overs)
         self._dispatcher = Dispatcher(
             self.catalog, self._new_backend, self._observers, self._sampler
         )
@@ -94,6 +98,7 @@ class Proxy:
             catalog=self.catalog,
             config_problem=lambda: watcher.problem,
             dispatcher=self._dispatcher,
+            hand_overs=self._hand_overs,
             gate=self._gate,
             supervisor=supervisor,
             kv=self._kv,
@@ -128,7 +133,12 @@ class Proxy:
             on_ready(url)
 
         background = BackgroundTasks()
-        for work in (self._sampler.run, self._kv.run, partial(self._watcher.run, self._reload)):
+        for work in (
+            self._sampler.run,
+            self._kv.run,
+            partial(self._watcher.run, self._reload),
+            partial(keep_next_model_cached, self._dispatcher.view, self._deployment),
+        ):
             background.start(keep_running(work))
         await self._stopping.wait()
         await site.stop()
@@ -138,6 +148,9 @@ class Proxy:
         await runner.cleanup()
         await self._history_db.close()
         log.info("stopped")
+
+    def _deployment(self, model: str, group: str) -> Deployment:
+        return model_behind(model, self._catalog).deployment(group)
 
     def _new_backend(self, info: BackendInfo, model: Model, deployment: Deployment) -> Backend:
         if model.is_remote:
@@ -177,6 +190,7 @@ class Proxy:
         self._metrics.configure(catalog)
         self._sampler.watch(catalog.cards, catalog.devices)
         self._kv.configure(catalog)
+        self._hand_overs.forget()
         self._dispatcher.configure(self._reports.load_seconds(catalog))
         for model in sorted(catalog.models.values(), key=lambda model: not model.settings.pinned):
             # A reload must not bring back a model that is unchanged and has been evicted since.

@@ -172,6 +172,9 @@ class Observer:
 
     def loaded(self, info: BackendInfo, seconds: float) -> None: ...
 
+    def handed_over(self, info: BackendInfo, usage: Usage) -> None:
+        """Note the prefill that a backend on a prefill group has done for another."""
+
     def drafted(self, info: BackendInfo, drafts: int, accepted: Sequence[int]) -> None:
         """Note `drafts` more drafts, of which `accepted[n]` had their token n accepted."""
 
@@ -184,7 +187,10 @@ class Observers:
     """Tells every observer, so that a bug in one costs neither the others nor the caller."""
 
     def __init__(self, *observers: Observer) -> None:
-        self._observers = observers
+        self._observers = list(observers)
+
+    def add(self, observer: Observer) -> None:
+        self._observers.append(observer)
 
     def tell(self, notice: Callable[[Observer], None]) -> None:
         for observer in self._observers:

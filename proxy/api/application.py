@@ -22,6 +22,7 @@ from proxy.api.status_page import status_page_routes
 from proxy.api.sweep_holds import SweepHoldRoutes
 from proxy.backends.cards import CardGate
 from proxy.backends.dispatcher import Dispatcher
+from proxy.backends.prefill import HandOvers
 from proxy.catalog.metadata import LoadReports, MetadataCache
 from proxy.catalog.models import Catalog
 from proxy.errors import ApiError
@@ -44,6 +45,7 @@ class HttpApi:
         catalog: Callable[[], Catalog],
         config_problem: Callable[[], str | None],
         dispatcher: Dispatcher,
+        hand_overs: HandOvers,
         gate: CardGate,
         supervisor: Supervisor,
         kv: KvManager,
@@ -58,7 +60,9 @@ class HttpApi:
         self._catalog = catalog
         bodies = BodyReader(catalog)
         streams = ResumableStreams(bodies)
-        self.relay = relay = Relay(catalog, dispatcher, kv, streams, observers, next_request_id)
+        self.relay = relay = Relay(
+            catalog, dispatcher, hand_overs, kv, streams, observers, next_request_id
+        )
         inference = InferenceRoutes(catalog, dispatcher, relay, bodies)
         holds = HoldRoutes(catalog, dispatcher, relay, bodies)
         metadata = MetadataCache(reports)

@@ -19,12 +19,13 @@ from proxy.api.routing import MESSAGES, RESPONSES, Call
 from proxy.backends.backend import Backend
 from proxy.backends.dispatcher import Dispatcher, Lease
 from proxy.backends.health import Work
+from proxy.backends.prefill import HandOvers, prefill_name
 from proxy.config.schema import Timeouts
 from proxy.errors import ApiError, BackendError, backend_failed, cancelled
 from proxy.kv.manager import Turn
 from proxy.llama.client import CONNECTION_ERRORS, is_not_listening, is_own_shortage
 from proxy.llama.usage import BodyWatcher, Counters
-from proxy.records import BackendKind, Outcome, Phases, RequestRecord, Usage
+from proxy.records import BackendKind, Outcome, Phases, Reason, RequestRecord, Usage
 
 log = logging.getLogger("dealer")
 
@@ -51,6 +52,7 @@ class Exchange:
         call: Call,
         turn: Turn | None,
         dispatcher: Dispatcher,
+        hand_overs: HandOvers,
         streams: ResumableStreams,
         timeouts: Timeouts,
     ) -> None:
@@ -66,6 +68,8 @@ class Exchange:
         self._request = request
         self._turn = turn
         self._dispatcher = dispatcher
+        self._hand_overs = hand_overs
+        self._hand_over_seconds = 0.0
         self._scope: asyncio.Timeout | None = None
         self._interruption: ApiError | None = None
         self._status = 0
@@ -124,6 +128,7 @@ class Exchange:
         ]
         own_prefill = self._turn.prefill_seconds if self._turn else 0
         restore, prefill, output = max(0, self._restore_seconds - own_prefill), own_prefill, 0.0
+        prefill += self._hand_over_seconds
         if self.sent_at is not None:
             at_backend = now - self.sent_at
             if self.first_token_at or self.call.streams:
@@ -156,6 +161,8 @@ class Exchange:
             self._scope = None
 
     async def _serve_on_some_backend(self) -> Outcome:
+        if self._turn and self.call.model.prefill:
+            await self._prefill_on_idle_cards(self._turn)
         await self._dispatcher.prepare(self.call.model)
         try:
             return await self._serve_on_next_backend()
@@ -165,6 +172,31 @@ class Exchange:
                 stop=stop_after_attempt(_BACKENDS_TRIED - 1),
                 reraise=True,
             )(self._serve_on_next_backend)
+
+    async def _prefill_on_idle_cards(self, turn: Turn) -> None:
+        """Have a prefill group read the prompt first, if its cards are free and that pays."""
+        dispatcher, model = self._dispatcher, self.call.model
+        helper = dispatcher.model_view(prefill_name(model))
+        load_seconds = 0 if helper.backends else helper.load_seconds or 0
+        if (
+            helper.running
+            or helper.wait
+            or not self._hand_overs.would_pay(model, turn, load_seconds)
+        ):
+            return
+        if not (
+            dispatcher.model_view(model.name).backends or dispatcher.forecast(model.name).evicts
+        ):
+            dispatcher.load(model.name, Reason.PRELOAD)  # so that it loads during the prefill
+        self.leases.append(dispatcher.lease(helper.name, needs_slot=True))
+        with contextlib.suppress(ApiError):  # no cards are free, or its load has failed
+            self.backend = await self.leases[-1].backend
+            began = time.monotonic()
+            try:
+                await self._hand_overs.prefill_on(self.backend, turn, self.work)
+            finally:
+                self._hand_over_seconds = time.monotonic() - began
+                self.work.slot = None
 
     async def _serve_on_next_backend(self) -> Outcome:
         call, turn = self.call, self._turn

@@ -14,6 +14,7 @@ from proxy.api.exchange import Exchange
 from proxy.api.resumable import ResumableStreams
 from proxy.api.routing import Call, loggable
 from proxy.backends.dispatcher import Dispatcher
+from proxy.backends.prefill import HandOvers
 from proxy.catalog.models import Catalog
 from proxy.concurrency import BackgroundTasks
 from proxy.errors import ApiError
@@ -28,6 +29,7 @@ class Relay:
         self,
         catalog: Callable[[], Catalog],
         dispatcher: Dispatcher,
+        hand_overs: HandOvers,
         kv: KvManager,
         streams: ResumableStreams,
         observers: Observers,
@@ -37,6 +39,7 @@ class Relay:
         self.captures = Captures(lambda: catalog().config.capture)
         self._catalog = catalog
         self._dispatcher = dispatcher
+        self._hand_overs = hand_overs
         self._kv = kv
         self._streams = streams
         self._observers = observers
@@ -59,7 +62,16 @@ class Relay:
         self.captures.add(Capture(request_id, call.model.name, call.sent_body or b"", call.body))
         call.fields = call.sent_body = None  # together they are several times the body's size
         timeouts = self._catalog().config.timeouts
-        exchange = kind(request_id, request, call, turn, self._dispatcher, self._streams, timeouts)
+        exchange = kind(
+            request_id,
+            request,
+            call,
+            turn,
+            self._dispatcher,
+            self._hand_overs,
+            self._streams,
+            timeouts,
+        )
         self.exchanges[request_id] = exchange
         try:
             await asyncio.shield(self._tasks.start(self._run(exchange)))

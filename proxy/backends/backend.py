@@ -31,6 +31,7 @@ class Backend(ABC):
         self.layers: tuple[int, int] | None = None  # on GPU, and in all
         self.slot_cache: SlotCache | None = None
         self.counters: CounterReader | None = None
+        self.evicted = asyncio.Event()  # a failed backend is evicted too
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     @property

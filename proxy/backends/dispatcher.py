@@ -12,6 +12,7 @@ from functools import partial
 from proxy.backends.backend import Backend
 from proxy.backends.placer import Placer
 from proxy.backends.prefetch import prefetch
+from proxy.backends.prefill import model_behind, prefill_name, prefill_specs
 from proxy.catalog.files import file_stamps
 from proxy.catalog.models import Catalog, Deployment, Model, Target
 from proxy.catalog.preflight import find_problem
@@ -98,6 +99,7 @@ class Dispatcher:
         timeouts = catalog.config.timeouts
         policy = Policy(timeouts.queue, timeouts.turn, catalog.config.limits.queue)
         specs, sizes = self._placer.configure(), card_sizes_of(catalog)
+        specs |= {spec.name: spec for spec in prefill_specs(catalog)}
         rpc_cards = frozenset(filter(is_rpc, catalog.cards))
         self._submit(events.Configured(specs, sizes, policy, load_seconds, rpc_cards))
 
@@ -173,13 +175,14 @@ class Dispatcher:
         Return the names of those that had a load or a backend. A url has nothing to unload.
         """
         names = []
-        for name in (model.name for model in models if not model.is_remote):
-            load = self._loads.get(name)
+        for model in (model for model in models if not model.is_remote):
+            name, load = model.name, self._loads.get(model.name)
             if load or self.model_view(name).backends:
                 names.append(name)
             if load and not load.backend.done():
                 self.release(load)
             self._submit(events.UnloadAsked(name))
+            self._submit(events.UnloadAsked(prefill_name(model)))
         return names
 
     def hold(self, name: str, cards: Sequence[str], refusal: str | None) -> Hold:
@@ -210,6 +213,8 @@ class Dispatcher:
 
     def ticket_view(self, lease: Lease) -> TicketView | None:
         """Return what a lease waits for, or None if it does not wait."""
+        if not (lease.ticket or lease.backend.done()):
+            return TicketView("cards", Waited(), "the memory that it needs is being measured")
         if lease.ticket not in self._waiting:
             return None
         return self._scheduler.ticket_view(lease.ticket, time.monotonic())
@@ -256,7 +261,7 @@ class Dispatcher:
                     self._grant_hold(self._holds[ticket])
                 case commands.Inspect(model, group):
                     self._end_inspection(model)
-                    inspection = self._inspect(self._catalog().models[model], group)
+                    inspection = self._inspect(model_behind(model, self._catalog()), group)
                     self._inspections[model] = self._tasks.start(inspection)
                 case commands.PlanEnded(model):
                     self._end_inspection(model)
@@ -303,7 +308,7 @@ class Dispatcher:
             inspection.cancel()
 
     def _launch(self, command: commands.Launch) -> None:
-        model = self._catalog().models[command.model]
+        model = model_behind(command.model, self._catalog())
         deployment = self._placer.launching(command.backend, model, command.group)
         kind = BackendKind.REMOTE if model.is_remote else BackendKind.LOCAL
         info = BackendInfo(command.backend, model.name, deployment.group, deployment.cards, kind)
@@ -339,6 +344,7 @@ class Dispatcher:
         self._observers.tell(lambda o: o.evicting(backend.info, command.reason, command.detail))
         running = self._running.pop(command.backend)
         running.cancel()
+        backend.evicted.set()
         self._tasks.start(self._stop(backend, running))
 
     async def _stop(self, backend: Backend, running: asyncio.Task[None]) -> None:

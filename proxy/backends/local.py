@@ -159,7 +159,8 @@ class LocalBackend(Backend):
         assert self._load_seconds is not None
         may_share = self.model.settings.vram or self.model.is_measured
         taken = await server.measure_vram() if may_share else {}
-        await self._reports.record(self.model, self._load_seconds, self._props)
+        if not (self.model.prefill and self._deployment in self.model.prefill.deployments):
+            await self._reports.record(self.model, self._load_seconds, self._props)
         await self.on_memory(await self._read_loaded_event(), taken)
         if self._deployment.is_llama:
             self.layers = server.logged_layers or await in_thread(

@@ -123,3 +123,11 @@ def test_layers_kept_off_the_cards_do_not_count_as_on_gpu(dealer, llama_server, 
     dealer.start({"models": {"a": {"cmd": cmd}}}).post(CHAT, HELLO)
     eventually(lambda: dealer.metric("dealer_model_layers"))
     assert dealer.metric("dealer_gpu_layers") == 0
+
+
+def test_a_burst_of_requests_kills_no_server(dealer, start):
+    start(health=1)
+    with ThreadPoolExecutor(32) as pool:
+        body = HELLO | {"max_tokens": 40, "ignore_eos": True}
+        assert {r.status for r in pool.map(lambda _: dealer.post(CHAT, body), range(32))} == {200}
+    assert dealer.metric("dealer_launches_total") == 1

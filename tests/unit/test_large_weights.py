@@ -1,7 +1,11 @@
+import asyncio
+from functools import partial
+
 import pytest
 
 from proxy.backends import prefetch
 from proxy.catalog.models import Deployment
+from tests.support.rig import Rig
 
 GIB = 1 << 30
 
@@ -22,3 +26,23 @@ async def test_reading_ahead_ends_with_the_free_memory(huge, monkeypatch):
     monkeypatch.setattr(prefetch, "_read_piece", lambda _, at: offsets.append(at) or 32 << 20)
     await prefetch.prefetch(huge)
     assert 0.9 * GIB < offsets[-1] < GIB
+
+
+async def test_the_likeliest_next_model_is_read_once_and_only_while_the_box_is_idle(monkeypatch):
+    rig, read = Rig(a="0", b="0"), []
+    rig.request("earlier", "a"), rig.ready("a"), rig.release("earlier"), rig.wait(500)
+    rig.request("first", "b")
+
+    async def note(deployment):
+        read.append(deployment)
+
+    monkeypatch.setattr(prefetch, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(prefetch, "prefetch", note)
+    view = partial(rig.scheduler.view, 1000)
+    task = asyncio.create_task(prefetch.keep_next_model_cached(view, lambda *names: names))
+    await asyncio.sleep(0.02)
+    assert read == []
+    rig.stopped("a"), rig.ready("b"), rig.release("first")
+    await asyncio.sleep(0.02)
+    task.cancel()
+    assert read == [("a", "0")]

@@ -1,0 +1,58 @@
+"""A long prompt is prefilled on idle cards, and answered on the model's own."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.dealer import eventually
+from tests.support.kv_box import HYBRID, Box, Conversation, prose
+
+
+@pytest.fixture
+def start(dealer, llama_server, models):
+    def start(args):
+        box = Box(dealer, llama_server, models)
+        prefill = {"groups": ["idle"], "args": args, "min_tokens": 800}
+        main = box.model(HYBRID, "-fa off", groups=["main"], prefill=prefill)
+        return box.start({"m": main, "rival": box.model(HYBRID, groups=["idle"])})
+
+    return start
+
+
+def prompt_tokens(dealer, group):
+    return dealer.metric("dealer_prompt_tokens_total", model="m", group=group) or 0
+
+
+def test_a_handed_over_turn_predicts_what_a_local_one_does(dealer, start):
+    box = start("-ub 256")
+    Conversation(box, "m").send(prose(100))
+    assert dealer.metric("dealer_launches_total") == 1
+    Conversation(box, "m").assert_predicts_as_if_cold(question=prose(1500))
+    assert prompt_tokens(dealer, "idle") == pytest.approx(1500, abs=50)
+    dealer.post("/api/unload", {"model": "m"})
+    eventually(lambda: not box.pids("m"))
+
+
+def test_the_cards_are_only_taken_when_free_and_given_up_in_mid_prefill(dealer, start):
+    box = start("-ub 1 -b 32")  # slow enough to be interrupted
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(Conversation(box, "m").send, prose(3000))
+        eventually(lambda: "loaded m on CPU0" in dealer.log())
+        Conversation(box, "rival").send()
+        turn.result()
+    Conversation(box, "m").send(prose(1000))
+    assert dealer.loaded() == {"m", "rival"}
+    assert (prompt_tokens(dealer, "idle"), prompt_tokens(dealer, "main") > 4000) == (0, True)
+
+
+def test_a_prefill_group_that_is_slower_or_broken_is_left_out(dealer, start):
+    box = start("-ub 1 -b 32")
+    for words in (600, 900, 900):
+        Conversation(box, "m").send(prose(words))
+    assert prompt_tokens(dealer, "idle") == pytest.approx(900, abs=50)
+
+    broken = box.model(HYBRID, groups=["main"], prefill={"groups": ["idle"], "min_tokens": 800})
+    broken["prefill"]["args"] = "--lora /dev/null"
+    dealer.reload(box.config({"m": broken, "rival": box.model(HYBRID, groups=["idle"])}))
+    Conversation(box, "m").send(prose(900))
+    assert "m failed to load" in dealer.log()

@@ -82,7 +82,7 @@ def routed_call(request: web.Request, body: bytes, choose: Choose, answers_in_js
     call.content_type = "application/json"  # curl -d says form data, which llama-server limits
     if call.generates == CHAT and fields.get("return_progress") and is_own_page(request):
         call.chat_page_name = name or target.model.name
-        call.priority = _priority(request, target, usual=Priority.HIGH)
+        call.priority = priority_of(request, target, usual=Priority.HIGH)
     return call
 
 
@@ -99,7 +99,7 @@ def plain_call(
     return Call(
         target.model,
         describe_client(request),
-        _priority(request, target),
+        priority_of(request, target),
         loggable(route),
         backend_path(request, route),
         body,
@@ -128,7 +128,9 @@ def loggable(name: str) -> str:
     return name if _PLAIN_NAME.fullmatch(name) else "(not shown)"
 
 
-def _priority(request: web.Request, target: Target, usual: Priority = Priority.NORMAL) -> Priority:
+def priority_of(
+    request: web.Request, target: Target, usual: Priority = Priority.NORMAL
+) -> Priority:
     """Return the header's priority, else the alias's or model's, else the key's, else `usual`."""
     key, asked = request.get(KEY), request.headers.get("X-Dealer-Priority", "").strip()
     if asked and asked.upper() not in Priority.__members__:

@@ -155,13 +155,16 @@ class Dispatcher:
         self._submit(events.Released(lease.ticket))
 
     def load(
-        self, model: str, reason: Reason = Reason.MANUAL, is_pick: bool = False
+        self,
+        model: str,
+        reason: Reason = Reason.MANUAL,
+        is_pick: bool = False,
+        priority: Priority = Priority.NORMAL,
     ) -> asyncio.Future[Backend]:
         """Load a model with no request to serve. `unload` cancels the result; nobody else may.
 
-        `is_pick` marks a model picked in the chat page, where a person waits for it.
+        `is_pick` marks a model picked in the chat page, which is withdrawn if its message is.
         """
-        priority = Priority.HIGH if is_pick else Priority.NORMAL
         if model not in self._loads or self._loads[model].backend.done():
             lease = self._loads[model] = self.lease(
                 model, reason, None, priority, tentative=is_pick

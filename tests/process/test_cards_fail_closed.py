@@ -1,4 +1,4 @@
-"""A card changes hands only when its process is known to be gone. The fixture checks for doubling."""
+"""A card changes hands only when its process is known to be gone. The fixture checks that."""
 
 import os
 import resource

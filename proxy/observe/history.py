@@ -50,6 +50,9 @@ class History(Observer):
         if record.usage:
             self.totals[record.model, record.group] += record.usage
 
+    def handed_over(self, info: BackendInfo, usage: Usage) -> None:
+        self.totals[info.model, info.group] += usage
+
     def launched(self, info: BackendInfo, reason: Reason) -> None:
         self._open[info.id] = Span(info.id, info.model, info.cards, time.time(), info.kind)
         self._change(info)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import islice
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,7 +17,19 @@ from prometheus_client.registry import Collector
 
 from proxy.catalog.models import Catalog
 from proxy.concurrency import in_thread
-from proxy.records import BackendInfo, BackendKind, Observer, Outcome, Phases, Reason, RequestRecord
+from proxy.records import (
+    BackendInfo,
+    BackendKind,
+    Observer,
+    Outcome,
+    Phases,
+    Reason,
+    RequestRecord,
+    Usage,
+)
+
+# A model has over a hundred series. Those of later models start at their first load or request.
+MOST_STARTED_AT_ONCE = 50
 
 # Counters, each named after the field of Usage that feeds it.
 _TOTALS = {
@@ -97,25 +110,14 @@ class Metrics(Observer):
         self._load = histogram("load_seconds", "From launch to ready.")
 
     def configure(self, catalog: Catalog) -> None:
-        """Start series at zero: Prometheus does not see an increase in a series' first sample."""
+        """Drop what describes models that have gone, and start the series of the first ones."""
         for name, group in list(self._setups):
             if name not in catalog.models:
                 self._forget_setup(name, group)
         self._requests.labels("", Outcome.REFUSED)
-        for model in catalog.models.values():
-            for outcome in Outcome:
-                self._requests.labels(model.name, outcome)
-            for phase in _PHASES:
-                self._phases.labels(model.name, phase)
-            for reason in _LAUNCH_REASONS:
-                self._launches.labels(model.name, reason)
-            for reason in _EVICTION_REASONS:
-                self._evictions.labels(model.name, reason)
-            for histogram in (self._first_token, self._queue_wait, self._duration, self._load):
-                histogram.labels(model.name)
-            for deployment in model.deployments:
-                for counter in self._totals.values():
-                    counter.labels(model.name, deployment.group)
+        for model in islice(catalog.models.values(), MOST_STARTED_AT_ONCE):
+            groups = [place.group for place in model.deployments if not place.is_auto]
+            self._start_series(model.name, groups, is_local=not model.is_remote)
 
     async def scrape(self, state: Collector) -> bytes:
         """Read the state on the event loop, and render off it, since that would stall streams."""
@@ -134,22 +136,20 @@ class Metrics(Observer):
         self._duration.labels(model).observe(record.seconds.total)
         if record.first_token_seconds is not None:
             self._first_token.labels(model).observe(record.first_token_seconds)
-        if usage := record.usage:
-            for name, counter in self._totals.items():
-                if amount := getattr(usage, name):
-                    counter.labels(model, record.group).inc(amount)
-            for source, gauge in self._latest.items():
-                if (value := getattr(usage, source)) is not None:
-                    gauge.labels(model, record.group).set(value)
+        if record.usage:
+            self._count(model, record.group, record.usage)
+
+    def handed_over(self, info: BackendInfo, usage: Usage) -> None:
+        self._count(info.model, info.group, usage)
 
     def launched(self, info: BackendInfo, reason: Reason) -> None:
-        if info.kind is not BackendKind.HOLD:
+        if info.kind is BackendKind.LOCAL:
+            self._start_series(info.model, [info.group], is_local=True)
             self._launches.labels(info.model, reason).inc()
 
     def loaded(self, info: BackendInfo, seconds: float) -> None:
-        if info.kind is not BackendKind.HOLD:
-            self._load.labels(info.model).observe(seconds)
         if info.kind is BackendKind.LOCAL:
+            self._load.labels(info.model).observe(seconds)
             self._forget_setup(info.model, info.group)
             labels = info.model, info.group, info.build, info.flags_digest
             self._setups[info.model, info.group] = labels
@@ -162,8 +162,34 @@ class Metrics(Observer):
             self._accepted.labels(info.model, info.group, position).inc(count)
 
     def evicting(self, info: BackendInfo, reason: Reason, detail: str) -> None:
-        if info.kind is not BackendKind.HOLD:
+        if info.kind is BackendKind.LOCAL:
             self._evictions.labels(info.model, reason).inc()
+
+    def _count(self, model: str, group: str, usage: Usage) -> None:
+        for name, counter in self._totals.items():
+            if amount := getattr(usage, name):
+                counter.labels(model, group).inc(amount)
+        for source, gauge in self._latest.items():
+            if (value := getattr(usage, source)) is not None:
+                gauge.labels(model, group).set(value)
+
+    def _start_series(self, model: str, groups: Sequence[str], is_local: bool) -> None:
+        """Start series at zero: Prometheus does not see an increase in a series' first sample."""
+        for outcome in Outcome:
+            self._requests.labels(model, outcome)
+        for phase in _PHASES:
+            self._phases.labels(model, phase)
+        for histogram in (self._first_token, self._queue_wait, self._duration):
+            histogram.labels(model)
+        for group in groups:
+            for counter in self._totals.values():
+                counter.labels(model, group)
+        if is_local:
+            self._load.labels(model)
+            for reason in _LAUNCH_REASONS:
+                self._launches.labels(model, reason)
+            for reason in _EVICTION_REASONS:
+                self._evictions.labels(model, reason)
 
     def _forget_setup(self, model: str, group: str) -> None:
         if labels := self._setups.pop((model, group), None):

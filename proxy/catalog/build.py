@@ -34,7 +34,7 @@ NO_FILE = Path(os.devnull)
 
 
 def load_catalog(
-    path: Path | None, env: Mapping[str, str] = os.environ, previous: Catalog | None = None
+    path: Path | None, env: Mapping[str, str], previous: Catalog | None = None
 ) -> Catalog:
     """Read a configuration file and its trials. Raises DealerError with the file and line.
 
@@ -65,7 +65,7 @@ def with_trials(
 
 def build_catalog(
     config: Config,
-    env: Mapping[str, str] = os.environ,
+    env: Mapping[str, str],
     previous: Catalog | None = None,
     trials: Mapping[str, Trial] | None = None,
 ) -> Catalog:

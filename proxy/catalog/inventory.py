@@ -1,6 +1,5 @@
 """Finds out what each binary can do, which cards there are, and which names mean one card."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -25,7 +24,7 @@ class Inventory:
     def __init__(
         self,
         same_cards: Mapping[str, str],
-        env: Mapping[str, str] = os.environ,
+        env: Mapping[str, str],
         previous: Mapping[tuple[str, ...], Answers] | None = None,
     ) -> None:
         self.env = env

@@ -1,6 +1,5 @@
 """What the catalog holds."""
 
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -170,7 +169,7 @@ class Catalog:
     models: Mapping[str, Model]
     names: Mapping[str, tuple[Target, ...]]  # models, aliases and pools
     devices: Mapping[str, Device]  # what --list-devices printed
-    env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)  # the proxy's
+    env: Mapping[str, str] = field(repr=False)  # the proxy's
     answers: Mapping[tuple[str, ...], Answers] = field(default_factory=dict, repr=False)
     scan: Scan = field(default_factory=Scan, repr=False)  # what the folders held
     notes: tuple[str, ...] = ()  # on the files in the folders that are not served

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import inspect
 import logging
-import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -33,7 +31,7 @@ class ConfigWatcher:
     It polls, because inotify misses changes to a file that is bind-mounted into a container.
     """
 
-    def __init__(self, path: Path | None, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, path: Path | None, env: Mapping[str, str]) -> None:
         self.path = path
         self.problem: str | None = None  # why the file as it stands is not in force
         self._env = env
@@ -60,8 +58,7 @@ class ConfigWatcher:
             await self._wait_for_change(apply)
             try:
                 catalog = await in_thread(load_catalog, self.path, self._env, self._in_force)
-                if inspect.isawaitable(result := apply(catalog)):  # TRANSITION
-                    await result
+                apply(catalog)
             except Exception as error:
                 self.problem = str(error)
                 unexpected = not isinstance(error, DealerError)

@@ -108,10 +108,9 @@ class ModelBuilder:
             line = self._line(self._split(args))
             names, warning = self._cards_to_choose_from(line)
             line.remove(flags.DEVICE, flags.TENSOR_SPLIT, flags.MAIN_GPU)
-            try:
-                claim_group(
-                    self._line(self._split(args)), [], None, self._numbering(line), self._help
-                )
+            try:  # on no card at all, any card that it names is outside its group
+                copy = CommandLine(line.argv, line.env, line.ini)
+                claim_group(copy, [], None, self._numbering(line), self._help)
             except ValueError as error:
                 cause = str(error).partition(", ")[0]
                 raise ValueError(

@@ -30,7 +30,7 @@ _RANK_POOLING = 4  # llama.h, LLAMA_POOLING_TYPE_RANK
 _MOST_ENTRIES = 100_000
 # Only the tensor table shows that a download is partial, and it lies behind the vocabulary, which
 # is slow to read. So one scan reads this much, newest files first, and later scans go on.
-_VERIFIED_BYTES_PER_SCAN = 64 << 20
+_VERIFIED_BYTES_PER_SCAN = 12 << 20
 
 
 class Kind(Enum):

@@ -76,6 +76,12 @@ def test_the_table_has_the_speed_ceiling_and_fits_80_columns(patient):
     assert lines[3] == f"{name} on pair: context 8192, at most 68 tok/s"
 
 
+def test_llama_serve_is_checked_and_measured_like_llama_server(patient, models):
+    entry = {"groups": ["solo"], "cmd": f"llama serve -m {models}/tiny-llama.gguf -c 512"}
+    assert (patient.examine({"m": entry}), len(patient.estimates)) == ([], 1)
+    assert patient.examine({"m": entry | {"cmd": f"{entry['cmd']} --bogus"}}) == ["error flag"]
+
+
 def test_commands_that_load_get_no_finding(patient, models):
     drafts = {
         "tiny-qwen35-mtp": "--spec-type draft-mtp",

@@ -199,7 +199,8 @@ def _check_fitting(deployment: Deployment) -> Iterator[Finding]:
             Check.SILENT_FIT,
             "llama.cpp may move layers to the CPU to fit, and at this verbosity does not say so; "
             "the status and the metrics cannot show its layers on GPU",
-            "add -lv 4, or write -ngl all so that a model that does not fit fails",
+            "write -ngl all, so that a model that does not fit fails; or add -lv 4, which on CUDA "
+            "also takes a little memory on every visible card",
         )
 
 

@@ -40,6 +40,7 @@ class Metadata:
     inputs: tuple[str, ...]
     chats: bool  # False for embedding and reranking models
     warning: str | None = None  # why a load may give another context
+    outputs: tuple[str, ...] = ("text",)
 
 
 def offered_names(catalog: Catalog) -> list[str]:
@@ -161,7 +162,12 @@ class _Description:
         elif first and (projector := header(first, flags.PROJECTOR)):
             inputs += ["image"] * projector.has_vision + ["audio"] * projector.has_audio
         chats = not (first and first.has(flags.EMBEDDINGS, flags.RERANK))
-        return Metadata(tokens, tuple(inputs), chats, warning)
+        outputs = ["text"]
+        if first and (weights := header(first, flags.MODEL)) and weights.value("decision.type"):
+            outputs = ["decisions"]
+        if first and (projector := header(first, flags.PROJECTOR)) and projector.generates_audio:
+            outputs.append("audio")
+        return Metadata(tokens, tuple(inputs), chats, warning, tuple(outputs))
 
 
 class MetadataCache:
@@ -230,6 +236,7 @@ def _common(members: dict[str, Metadata]) -> Metadata:
         tuple(kind for kind in first.inputs if all(kind in member.inputs for member in others)),
         all(member.chats for member in every),
         next(filter(None, warnings), None),
+        tuple(kind for kind in first.outputs if all(kind in member.outputs for member in others)),
     )
 
 

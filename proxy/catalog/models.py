@@ -23,6 +23,8 @@ from proxy.records import Priority
 from proxy.scheduler.specs import auto_group, cards_of_auto_group
 from proxy.text import some_of
 
+# Stands for a slash in a model's name, for llama.cpp's chat page, which cuts names with several.
+SLASH_SUBSTITUTE = "|"
 _OWNED_VARIABLES = {flag.variable for flag in flags.OWNED}
 
 
@@ -202,7 +204,8 @@ class Catalog:
     def find(self, name: str) -> tuple[Target, ...]:
         """Return what an exact name leads to, or else the longest alias pattern that matches."""
         matching = (targets for glob, targets in self._patterns if fnmatchcase(name, glob))
-        return self.names.get(name) or next(matching, ())
+        exact = self.names.get(name) or self.names.get(name.replace(SLASH_SUBSTITUTE, "/"))
+        return exact or next(matching, ())
 
     def resolve(self, name: str | None) -> tuple[Target, ...]:
         """Return what a request's model name leads to. Raises ApiError."""

@@ -124,6 +124,8 @@ VERBOSE = Flag(("--verbose", "--log-verbose", "-v"), takes_value=False)
 METRICS = _switch("--metrics", "ENDPOINT_METRICS")
 SLOTS_ENDPOINT = _switch("--slots", "ENDPOINT_SLOTS", off="--no-slots")
 CONNECT = _switch("--connect", "CONNECT")
+UI_CONFIG = _flag("--ui-config --webui-config", "UI_CONFIG")
+UI_CONFIG_FILE = _flag("--ui-config-file --webui-config-file", "UI_CONFIG_FILE")
 VERBOSITY = Flag(
     ("--verbosity", "--log-verbosity", "-lv"),
     "LLAMA_ARG_LOG_VERBOSITY",

@@ -60,6 +60,10 @@ class Header:
     def has_audio(self) -> bool:
         return bool(self.metadata.get("clip.has_audio_encoder"))
 
+    @property
+    def generates_audio(self) -> bool:
+        return bool(self.metadata.get("clip.has_gen_audio_encoder"))
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -7,17 +7,16 @@ size. Needs are kept by position, so that one measurement serves any choice of c
 import contextlib
 import hashlib
 import logging
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from proxy.catalog.files import file_stamps
 from proxy.catalog.models import Catalog, Deployment
+from proxy.catalog.trials import replace_file
 from proxy.llama import flags, settings
 from proxy.llama.devices import Numbering, canonical, family_and_number, is_cpu, is_rpc
 from proxy.llama.files import file_stamp
@@ -123,11 +122,7 @@ class MemoryRecord:
         """Keep a footprint, and write the record. Blocks."""
         self._file.footprints[str(variant)] = footprint
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
-                draft = Path(scratch, self._path.name)
-                draft.write_text(self._file.model_dump_json(), "utf-8")
-                draft.replace(self._path)
+            replace_file(self._path, self._file.model_dump_json())
         except OSError as error:
             log.warning("cannot remember measurements in %s: %s", self._path, error.strerror)
 

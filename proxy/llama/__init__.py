@@ -14,6 +14,7 @@ Asking a program or a file:
 - `binary` runs a program with --help or --list-devices, and `help` parses the first. Builds and
   forks differ, so the proxy asks what a binary can do and never reads its version.
 - `files` finds a program and its libraries, and tells when a file has changed.
+- `memory` has llama-server measure what a command needs on each device, without loading it.
 - `gguf` reads the header of a model file.
 
 The other modules talk to a running server, and read its replies and its log.

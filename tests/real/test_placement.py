@@ -145,6 +145,16 @@ def test_what_a_load_reports_corrects_the_measurement(dealer, llama_server, mode
     assert dealer.loaded() == {"a", "b"}
 
 
+def test_a_model_is_booked_with_what_the_sensor_saw_it_take(dealer, box, tmp_path):
+    machine = box("a", "b")
+    (tmp_path / "sensor").symlink_to(machine.gpus[0].folder / "mem_info_vram_used")
+    ask(dealer, "a")
+    records = tmp_path / "cache/llama-dealer/memory"
+    eventually(lambda: any(str(100 * MIB) in file.read_text() for file in records.glob("*.json")))
+    ask(dealer, "b")
+    assert loads(dealer) == [("a", "ROCm0"), ("b", "ROCm1")]
+
+
 def test_rpc_cards_are_never_shared_and_busy_ones_are_not_waited_for(
     dealer, llama_server, models, rpc_cards
 ):

@@ -3,7 +3,7 @@
 A real RPC server takes one client. Here each process gets RPC servers of its own, and ROCm0 to
 ROCm3 are translated to them. It takes two words before the usual ones: llama.cpp's bin folder, and
 a folder for its files. While FOLDER/oom-MODEL exists, that model runs out of memory on any card
-that another process has.
+that another process has. If FOLDER/sensor exists, a load writes 100 MiB into it.
 """
 
 import fcntl
@@ -59,6 +59,8 @@ def main(binaries, folder, args):
         print("measure" if is_measuring else "other", file=runs)
     for card in () if is_measuring else cards:
         take(folder / card, (folder / f"oom-{args[args.index('--alias') + 1]}").exists())
+    if cards and not is_measuring and (folder / "sensor").exists():
+        (folder / "sensor").write_text(str(100 << 20))
     servers = dict(start_rpc_server(binaries) for _ in cards)
     args = [re.sub(r"\bROCm\d", lambda card: f"RPC{cards.index(card[0])}", word) for word in args]
     argv = [binaries / "llama-server", *(["--rpc", ",".join(servers)] if cards else []), *args]

@@ -25,6 +25,7 @@ _DRIVER_PART = 1 / 16  # of a card, at most
 _SPLIT_STEPS = 16
 _UNMEASURED_FACTOR = 1.25  # from the size of its files to a guess at a model's need
 _CONTEXT_TRIES = 3
+_FIT_MARGIN_MIB = 1024  # the default of --fit-target
 
 
 @dataclass(frozen=True)
@@ -167,9 +168,9 @@ class Sizer:
     def _fit_in_full(self, cards: tuple[str, ...], footprint: Footprint) -> Fit:
         needs, variant = self._bookings(footprint, cards), Variant(self._split(cards))
         reason = self._needs_clause(footprint, cards)
-        if settings.may_spill(self._line):
-            # It gets no split, since --fit moves no layers once the command has one.
-            return Fit(cards, needs, f"{reason}, and lets --fit use what is free")
+        if settings.may_spill(self._line) and len(cards) > 1:
+            # --fit moves no layers once the command has a split, so what each card gets is open.
+            return Fit(cards, needs, f"{reason}, and lets --fit divide it among them")
         if self.lacks_measurement:
             return Fit(cards, needs, f"{reason}, by an estimate until its cards are free", variant)
         return Fit(cards, needs, reason, variant, shares=True)
@@ -247,7 +248,11 @@ class Sizer:
 
     def _bookings(self, footprint: Footprint, cards: Sequence[str]) -> tuple[int, ...]:
         largest = max(map(self._room, cards), default=0)
-        return footprint.bookings(int(min(_DRIVER_BYTES, _DRIVER_PART * largest)))
+        allowance = int(min(_DRIVER_BYTES, _DRIVER_PART * largest))
+        if settings.may_spill(self._line):  # with less than this to spare, --fit moves layers
+            stated = (int(mib) for mib in self._line.items(flags.FIT_TARGET) if mib.isdecimal())
+            allowance += max(stated, default=_FIT_MARGIN_MIB) << 20
+        return footprint.bookings(allowance)
 
     def _interpolate(self, cards: Sequence[str], small: Footprint, large: Footprint) -> int:
         """Return the context between two footprints at which the first card would be full."""

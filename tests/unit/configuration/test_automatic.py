@@ -116,4 +116,9 @@ def test_a_model_that_fills_its_card_takes_it_whole_and_stays_within_cards(fit_o
         18, "", "cards: {" + ", ".join(f"ROCm{n}: {{vram: 28GiB}}" for n in range(4)) + "}"
     )
     assert 0.95 * 9.25 * 8192 < limited.variant.context <= 9.25 * 8192
-    assert not fit_of(18, "-c 512 --fit on").shares
+
+
+def test_a_model_that_may_spill_keeps_llama_cpps_margin_and_shares_only_one_card(fit_of):
+    alone = fit_of(18, "-c 8192 --fit on")
+    assert (alone.needs, alone.shares) == ((20.75 * GIB,), True)
+    assert not fit_of(40, "-c 8192 --fit on").shares

@@ -1,6 +1,6 @@
 """What a slot or a snapshot holds, and how much of it a prompt can reuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from proxy.kv.prompt import Prompt
@@ -28,6 +28,9 @@ class Contents:
     marks: tuple[Mark, ...] = ()
     # The tokens before each checkpoint. None for plain attention, which rewinds to any token.
     checkpoints: tuple[int, ...] | None = None
+    most_checkpoints: int = (
+        0  # how many there may be, since the server's thinning is hard to follow
+    )
 
     def reusable(self, prompt: Prompt) -> int:
         """Estimate the tokens that a backend which holds this need not prefill of `prompt`."""
@@ -97,7 +100,11 @@ def after_turn(
     shared = prompt.shared_size(before.prompt) if before else 0
     marks = [m for m in before.marks if m.size <= shared and m.size < prompt.size] if before else []
     marks.append(Mark(prompt.size, total, prompt.is_question))
-    earlier = (before and before.checkpoints) or ()
-    checkpoints = rule.after_turn(earlier, cached, total) if rule else None
     # The reply's last token is never fed back into the model.
-    return Contents(prompt, total + max(0, generated - 1), tuple(marks[-_MOST_MARKS:]), checkpoints)
+    contents = Contents(prompt, total + max(0, generated - 1), tuple(marks[-_MOST_MARKS:]))
+    if rule is None:
+        return contents
+    earlier, count = (before.checkpoints or (), before.most_checkpoints) if before else ((), 0)
+    checkpoints = rule.after_turn(earlier, cached, total)
+    count += sum(tokens >= cached for tokens in checkpoints) + prompt.is_question
+    return replace(contents, checkpoints=checkpoints, most_checkpoints=min(count, rule.most))

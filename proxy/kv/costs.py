@@ -67,7 +67,7 @@ class Costs:
         growing = max(0, known.state_bytes - fixed) * contents.tokens / tokens
         if window:
             fixed *= max(1, min(window, contents.tokens) / tokens)
-        count = len(contents.checkpoints or ())
+        count = contents.most_checkpoints
         state = growing + fixed
         return Sizes(int(state + fixed * count), int(state + fixed * min(count, _KEPT_CHECKPOINTS)))
 

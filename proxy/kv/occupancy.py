@@ -105,9 +105,10 @@ class RamCache:
         if (best := max(self.parked, key=share, default=None)) and share(best) >= TAKEN_SHARE:
             self.remove(best)
 
-    def distrust(self) -> None:
-        """Count on half as much from now on, since something believed to be there was not."""
-        self._capacity /= 2
+    def distrust(self, size: int) -> None:
+        """Count on less from now on, since a conversation of this size was not there after all."""
+        believed = size + sum(entry.size for entry in self._entries)
+        self._capacity = min(self._capacity, 2 * believed) / 2 - 1
         self.add(0)
 
     def clear(self) -> None:

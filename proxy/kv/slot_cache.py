@@ -152,10 +152,8 @@ class SlotCache:
         if not (model.can_prefill_heads and await self.is_fit() and (keeper := self._keeper)):
             return False
         snapshot = keeper.transfers.best_snapshot(prompt)
-        sources = filter(
-            None, (keeper.best_contents(prompt), snapshot and snapshot.manifest.contents)
-        )
-        if any(contents.covers(head, prompt) for contents in sources):
+        sources = (keeper.best_contents(prompt), snapshot.manifest.contents if snapshot else None)
+        if any(contents and contents.covers(head, prompt) for contents in sources):
             return False
         contents = Contents(head, model.estimate_tokens(head.size))
         return await keeper.transfers.is_worth_saving(Held(contents, None), is_last_chance=True)

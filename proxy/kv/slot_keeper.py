@@ -139,7 +139,7 @@ class SlotKeeper:
             rule, generated = self.server.checkpoint_rule, usage.generated_tokens
             contents = after_turn(visit.source, prompt, cached, total, generated, rule)
             if visit.is_recall and cached < expected / 2:
-                self._ram.distrust()
+                self._ram.distrust(self.transfers.sizes(contents).whole)
         else:
             # The slot holds some part of the prompt, and perhaps of a reply. /slots will tell.
             total = max(expected, self._model.estimate_tokens(prompt.size))

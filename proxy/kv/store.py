@@ -297,7 +297,8 @@ def _seal(path: Path, manifest: Manifest) -> Manifest:
         # A reference is only ever continued, never rewound.
         choose = (lambda _: set()) if manifest.prediction else contents.useful_checkpoints
         trimmed = slot_file.trim(path, choose)
-        contents = replace(contents, checkpoints=trimmed.checkpoints)
+        kept = trimmed.checkpoints
+        contents = replace(contents, checkpoints=kept, most_checkpoints=len(kept))
     size = manifest.size - trimmed.dropped_bytes
     sealed = manifest.model_copy(
         update={

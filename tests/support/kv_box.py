@@ -15,7 +15,7 @@ PLAIN, WINDOW, HYBRID = KINDS = "tiny-llama", "tiny-gemma3", "tiny-qwen35"
 CHAT, ANTHROPIC, RESPONSES = ROUTES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 MIN_TOKENS = 400
 
-_WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at", "this", "have", "from", "or", "one", "had"]
+_WORDS = "the of and to in is that for it as with was on be by at this have from or one had"
 _seeds = count()
 
 # Like a reasoning model's template, it opens a thought that later turns leave out.
@@ -31,7 +31,7 @@ Well,{% endif %}"""
 
 def prose(words):
     """A text of that many tokens, unlike every other."""
-    return " ".join(random.Random(next(_seeds)).choices(_WORDS, k=words))
+    return " ".join(random.Random(next(_seeds)).choices(_WORDS.split(), k=words))
 
 
 class Box:
@@ -154,11 +154,11 @@ class Conversation:
         """Send the next turn, and then again without any cache. Only for the chat route."""
         more |= {"logprobs": True, "top_logprobs": 5}
         assert self.ask(**more) >= least_reuse
-        warm = self._logprobs()
+        warm = self.logprobs()
         del self.messages[-2:]
         assert self.ask(cache_prompt=False, **more) <= 0
-        assert warm == pytest.approx(self._logprobs(), abs=0.05)
+        assert warm == pytest.approx(self.logprobs(), abs=0.05)
 
-    def _logprobs(self):
+    def logprobs(self):
         first = self.reply["choices"][0]["logprobs"]["content"][0]
         return [candidate["logprob"] for candidate in first["top_logprobs"]]

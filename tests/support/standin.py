@@ -1,12 +1,15 @@
 """A stand-in for llama-server, for faults and timing. Run it as a program.
 
-It takes llama-server's --host, --port, --alias and --device, ignores other flags, and has these:
+It takes llama-server's --host, --port, --alias, --device, --slot-save-path and --cache-ram 0,
+ignores other flags, and has these:
 
     --x-dir DIR         lock DIR/CARD for each of its cards, and log events to DIR/events
     --x-cards A,B       its cards, where --device does not name them
     --x-load SECONDS    how long the load takes
     --x-fail TEXT       print this and exit 1 instead of loading; only while --x-fail-if FILE exists
     --x-slots N         the slots that it reports; 4 by default
+    --x-save SECONDS    how long saving a slot takes
+    --x-break ACTION    `save` fails with 500; `restore` crashes it, but for the proxy's short test
     --x-ignore-term     ignore SIGTERM
     --x-spew BYTES      print this much, some of it not UTF-8, while loading and with each request
 
@@ -16,6 +19,9 @@ with error, token_size, crash_after, stall_after, cut_after, mid_event, error_af
 thread). POST /x/sick makes /health hang. As in today's llama-server, /slots answers at any time and
 moves during a prefill, and a stalled stream gets pings. POST /x/freeze stops /slots moving, as a
 frozen card does. A WebSocket on any path echoes its messages.
+
+Its slots cache prompts and can be saved (standin_slots.py). For a prompt of 20 words or more, the
+timings count what was really cached, and claim a prefill of 100 tokens a second.
 """
 
 import argparse
@@ -30,20 +36,24 @@ import time
 from pathlib import Path
 
 from aiohttp import web
+from standin_slots import Slots
 
 DEVICES = [f"ROCm{n}" for n in range(4)]
 
 
 def parse():
     parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
-    for name in ("--host", "--alias", "--device", "--x-cards", "--x-fail"):
+    for name in ("--host", "--alias", "--device", "--cache-ram"):
         parser.add_argument(name, default="")
-    for name in ("--x-dir", "--x-fail-if"):
+    for name in ("--x-cards", "--x-fail", "--x-break"):
+        parser.add_argument(name, default="")
+    for name in ("--x-dir", "--x-fail-if", "--slot-save-path"):
         parser.add_argument(name, type=Path)
     for name in ("--port", "--x-spew"):
         parser.add_argument(name, type=int, default=0)
     parser.add_argument("--x-slots", type=int, default=4)
-    parser.add_argument("--x-load", type=float, default=0)
+    for name in ("--x-load", "--x-save"):
+        parser.add_argument(name, type=float, default=0)
     for name in ("--x-ignore-term", "--list-devices"):
         parser.add_argument(name, action="store_true")
     return parser.parse_known_args()[0]
@@ -59,7 +69,7 @@ class Standin:
         self.loaded_at = time.monotonic() + args.x_load
         self.hung = set()
         self.locks = []
-        self.busy = {}  # the entries of /slots, by task
+        self.slots = Slots(args.x_slots, args.slot_save_path, args.cache_ram != "0")
         self.is_frozen = False
 
     def note(self, what, **details):
@@ -99,15 +109,13 @@ class Standin:
         if (websocket := web.WebSocketResponse(protocols=["echo"])).can_prepare(request):
             return await self.echo(request, websocket)
         if path == "/props":
-            settings = {
-                "default_generation_settings": {"n_ctx": 4096},
-                "total_slots": self.args.x_slots,
-            }
-            return web.json_response(settings | {"modalities": {"vision": False, "audio": False}})
+            modalities = {"vision": False, "audio": False}
+            return web.json_response(self.slots.props() | {"modalities": modalities})
         if path in ("/health", "/slots", "/x/sick", "/x/freeze"):
-            slots = list(self.busy.values())
-            return web.json_response(slots if path == "/slots" else {"status": "ok"})
+            return web.json_response(self.slots.status() if path == "/slots" else {"status": "ok"})
         body = await request.read()
+        if answer := self.slots.answer(path, request.query, body):
+            return await self.answer_slot_call(request.query.get("action"), *answer)
         echo = {
             "method": request.method,
             "path": request.raw_path,
@@ -123,19 +131,32 @@ class Standin:
             return web.json_response({"echo": echo | {"text": text}})
         fields = json.loads(body)
         script = fields.get("x", {})
-        self.note("request", id=script.get("id"))
+        if fields.get("n_predict") == fields.get("max_output_tokens") == 1:  # by the KV store
+            script = {"tokens": 1, "prefill": script.get("prefill", 0)}
+            self.note("prefill")
+        else:
+            self.note("request", id=script.get("id"))
         self.spew()
         if "say" in script:
             print(script["say"], flush=True)
-        task = {"id_task": time.monotonic_ns(), "is_processing": True}
-        self.busy[asyncio.current_task()] = task | {"n_prompt_tokens_processed": 0}
         try:
-            return await self.answer(request, fields, script, echo)
+            with self.slots.generate(fields) as generation:
+                return await self.answer(request, fields, script, echo, generation)
         except (asyncio.CancelledError, ConnectionError):
             self.note("cancelled", id=script.get("id"))
             raise asyncio.CancelledError from None
-        finally:
-            del self.busy[asyncio.current_task()]
+
+    async def answer_slot_call(self, action, status, reply):
+        if action in ("save", "restore") and reply.get("n_saved", reply.get("n_restored")) != 300:
+            self.note(action)
+            if action == "save":
+                await asyncio.sleep(self.args.x_save)
+                reply["timings"] = {"save_ms": 1000 * self.args.x_save}
+            if action == self.args.x_break == "restore":
+                crash()
+            if action == self.args.x_break == "save":
+                status, reply = 500, {"error": {"code": 500, "message": "Unable to save slot"}}
+        return web.json_response(reply, status=status)
 
     async def echo(self, request, websocket):
         await websocket.prepare(request)
@@ -147,17 +168,19 @@ class Standin:
         self.note("closed", code=websocket.close_code)
         return websocket
 
-    async def prefill(self, seconds):
+    async def prefill(self, slot, seconds):
         ends_at = time.monotonic() + seconds
         while (left := ends_at - time.monotonic()) > 0 or self.is_frozen:
             await asyncio.sleep(min(abs(left), 0.05))
-            self.busy[asyncio.current_task()]["n_prompt_tokens_processed"] += not self.is_frozen
+            slot.processed += not self.is_frozen
 
-    async def answer(self, request, fields, script, echo):
+    async def answer(self, request, fields, script, echo, generation):
         count = script.get("tokens", 3)
         timings = {"cache_n": 2, "prompt_n": 10, "prompt_ms": 20.0}
+        if len(generation.slot.tokens) >= 20:
+            timings = generation.timings()
         timings = script.get("timings", timings | {"predicted_n": count, "predicted_ms": 50.0})
-        await self.prefill(script.get("prefill", 0))
+        await self.prefill(generation.slot, script.get("prefill", 0))
         if "block" in script:
             time.sleep(script["block"])
         if script.get("drop"):
@@ -165,6 +188,7 @@ class Standin:
         if "status" in script:
             return web.json_response({"error": script["error"]}, status=script["status"])
         words = (f"w{n} ".ljust(script.get("token_size", 0), "x") for n in range(count))
+        generation.add_reply(f"w{n}" for n in range(min(count, 1000)))
         cors = {"Access-Control-Allow-Origin": request.headers.get("Origin", "*")}
         if not fields.get("stream"):
             await asyncio.sleep(count * script.get("pause", 0))

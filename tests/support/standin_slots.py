@@ -1,18 +1,19 @@
 """The stand-in's slots: prompt caching, slot files and the calls that the KV store makes.
 
-It follows today's llama-server with `--cache-ram 0`: a slot keeps its last prompt, and a request
-reuses what it shares with that. A token is a word. It imports nothing slow, and knows no HTTP.
+It follows today's llama-server with its default flags. A request reuses what it shares with its
+slot, and sends every idle slot to a RAM cache, unless that is off. A token is a word.
 """
 
 import json
 import struct
 import zlib
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
-from pathlib import Path
 
-CONTEXT = 32768
+CONTEXT = 4096
 _STATE_BYTES_PER_TOKEN = 16
+_MOST_CHARACTERS = 100_000
 
 
 @dataclass
@@ -21,11 +22,13 @@ class Slot:
     tokens: list = field(default_factory=list)
     task: int | None = None
     requests: int = 0  # that are using it
+    processed: int = 0
 
     def status(self):
         status = {"id": self.id, "n_ctx": CONTEXT, "is_processing": self.requests > 0}
         if self.task is not None:
             status |= {"id_task": self.task, "n_prompt_tokens": len(self.tokens)}
+            status["n_prompt_tokens_processed"] = self.processed
         return status
 
 
@@ -36,7 +39,7 @@ class Generation:
         self.slot = slot
         self.cache_n = min(_shared(slot.tokens, prompt), max(0, len(prompt) - 1)) * may_reuse
         self.prompt_n = len(prompt) - self.cache_n
-        slot.tokens, slot.task = list(prompt), task
+        slot.tokens, slot.task, slot.processed = list(prompt), task, 0
 
     def __enter__(self):
         self.slot.requests += 1
@@ -45,16 +48,21 @@ class Generation:
     def __exit__(self, *_):
         self.slot.requests -= 1
 
-    def add_reply(self, text):
-        self.slot.tokens += tokenize(text)[:-1]
+    def add_reply(self, words):
+        self.slot.tokens += tokenize(" ".join(words))[:-1]
+
+    def timings(self):
+        counts = {"cache_n": self.cache_n, "prompt_n": self.prompt_n}
+        return counts | {"prompt_ms": 10.0 * self.prompt_n, "prompt_per_second": 100.0}
 
 
 class Slots:
-    def __init__(self, number, folder):
+    def __init__(self, number, folder, has_ram_cache):
         """`folder` is the value of --slot-save-path, or None."""
         self.slots = [Slot(n) for n in range(number)]
-        self.folder = folder and Path(folder)
+        self.folder = folder
         self.tasks = count()
+        self.parked = deque(maxlen=100 if has_ram_cache else 0)
 
     def props(self):
         """What the KV store reads of /props. Any file that does not change will do as weights."""
@@ -70,16 +78,16 @@ class Slots:
 
     def generate(self, fields):
         prompt = _prompt(fields)
-        if isinstance(fields.get("id_slot"), int) and fields["id_slot"] >= 0:
+        if is_chosen := isinstance(fields.get("id_slot"), int) and fields["id_slot"] >= 0:
             slot = self.slots[fields["id_slot"] % len(self.slots)]
         else:
             slot = max(self.slots, key=lambda s: (-s.requests, _shared(s.tokens, prompt)))
+        if self.parked.maxlen:
+            self._use_ram_cache(slot, prompt, is_chosen)
         return Generation(slot, next(self.tasks), prompt, fields.get("cache_prompt", True))
 
     def answer(self, path, query, body):
         """Return the status and JSON for one of the KV store's calls, or None for any other."""
-        if path == "/lora-adapters":
-            return 200, []
         if path.startswith("/slots/"):
             slot = self.slots[int(path.removeprefix("/slots/")) % len(self.slots)]
             return self._act(query["action"], slot, json.loads(body).get("filename"))
@@ -89,6 +97,20 @@ class Slots:
             with self.generate(json.loads(body)) as generation:
                 return 200, _prediction(generation)
         return None
+
+    def _use_ram_cache(self, slot, prompt, is_chosen):
+        """The real server does not look in it for a request that names an empty slot."""
+        if 2 * _shared(slot.tokens, prompt) < len(slot.tokens) or not (slot.tokens or is_chosen):
+            self.parked.append(slot.tokens)
+            fair = [tokens for tokens in self.parked if 4 * _shared(tokens, prompt) >= len(tokens)]
+            best = max(fair, key=lambda tokens: _shared(tokens, prompt), default=[])
+            if _shared(best, prompt) > _shared(slot.tokens, prompt):
+                self.parked.remove(best)
+                slot.tokens = best
+        for other in self.slots:
+            if other is not slot and other.tokens and not other.requests:
+                self.parked.append(other.tokens)
+                other.tokens = []
 
     def _act(self, action, slot, filename):
         if not self.folder:
@@ -114,8 +136,9 @@ def tokenize(text):
 def _prompt(fields):
     if isinstance(prompt := fields.get("prompt"), list):
         return prompt
-    messages = [{"content": fields.get("system") or prompt or ""}, *fields.get("messages", ())]
-    return tokenize(" ".join(str(message.get("content") or "") for message in messages))
+    messages = [m for m in fields.get("messages") or () if isinstance(m, dict)]
+    texts = [fields.get("system") or prompt, *(message.get("content") for message in messages)]
+    return tokenize(" ".join(str(text or "")[:_MOST_CHARACTERS] for text in texts))
 
 
 def _shared(one, other):
@@ -127,7 +150,7 @@ def _prediction(generation):
     """A prediction that depends on every token in the slot."""
     seed = zlib.crc32(repr(generation.slot.tokens).encode())
     candidates = [{"id": seed + n, "logprob": -1.0 - n} for n in range(10)]
-    timings = {"cache_n": generation.cache_n, "prompt_n": generation.prompt_n}
+    timings = generation.timings()
     return {"completion_probabilities": [{"top_logprobs": candidates}], "timings": timings}
 
 

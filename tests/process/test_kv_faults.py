@@ -1,0 +1,144 @@
+"""The KV store when disks, budgets and backends fail, and when the configuration changes."""
+
+import json
+import stat
+from itertools import count
+
+import pytest
+
+from tests.support.dealer import eventually
+
+_topics = count()
+
+
+class Talk:
+    """A conversation with a stand-in, of 2,000 words at first."""
+
+    def __init__(self, dealer, model="a"):
+        self.dealer, self.model = dealer, model
+        self.messages = [{"role": "user", "content": f"topic{next(_topics)} " * 2000}]
+        self.ask()
+
+    def ask(self, **more):
+        """Send the next turn, and return whether most of it was cached."""
+        body = {"model": self.model, "messages": self.messages} | more
+        response = self.dealer.post("/v1/chat/completions", body)
+        assert response.status == 200, response.data
+        reply = response.json()
+        self.messages += [reply["choices"][0]["message"], {"role": "user", "content": "more " * 50}]
+        return reply["timings"]["cache_n"] > reply["timings"]["prompt_n"]
+
+
+def config(dealer, flags="", private=False, **kv_cache):
+    """`a` and `b` share a card, so each evicts the other."""
+    models = {name: {"cmd": dealer.standin(flags, cards="ROCm0")} for name in "ab"}
+    models["a"]["kv_cache"] = not private
+    kv_cache = {"folder": str(dealer.folder / "kv")} | kv_cache
+    return {"models": models, "kv_cache": kv_cache, "timeouts": {"turn": 0}}
+
+
+def stored(folder, model="a"):
+    """The number of a model's conversations in a folder."""
+    manifests = [json.loads(path.read_text()) for path in folder.glob("v2/snapshots/*.json")]
+    return sum(m["model"] == model and not m["prediction"] for m in manifests)
+
+
+def last_miss(dealer):
+    requests = dealer.get("/api/history").json()["requests"]
+    return max(requests, key=lambda request: request["id"])["cache_miss"]
+
+
+def test_a_conversation_outlasts_a_restart_and_only_its_user_can_read_it(dealer):
+    former = dealer.folder / "kv/v1/snapshots/old"
+    former.mkdir(parents=True)
+    talk = Talk(dealer.start(config(dealer)))
+    assert dealer.stop() == 0
+    dealer.start(config(dealer))
+    assert talk.ask()
+    assert last_miss(dealer) is None
+    assert dealer.metric("dealer_kv_saved_seconds_total", model="a") == pytest.approx(20, abs=1)
+    assert dealer.metric("dealer_kv_disk_bytes") > 40_000
+    assert [path.name for path in (dealer.folder / "kv").iterdir()] == ["v2"]
+    files = [dealer.folder / "kv/v2", *dealer.folder.glob("kv/v2/snapshots/*")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o700, 0o600}
+
+
+def test_with_room_for_one_of_two_conversations_one_stays_warm(dealer):
+    dealer.start(config(dealer, budget=85_000))  # each takes 42 kB, and each reference 6 kB
+    first, second = Talk(dealer, "a"), Talk(dealer, "b")
+    assert [(first.ask(), second.ask()) for _ in range(2)] == [(True, False)] * 2
+    assert "budget has no room" in last_miss(dealer)
+    assert not dealer.events("save", "b")
+    assert dealer.metric("dealer_kv_disk_bytes") <= 85_000
+
+
+def test_a_save_that_fails_is_not_repeated(dealer):
+    talk = Talk(dealer.start(config(dealer, "--x-break save")))
+    for _ in range(2):
+        dealer.chat("b")
+        assert not talk.ask()
+    assert len(dealer.events("save")) == 1
+    assert "a save of that size has failed" in last_miss(dealer)
+    assert len(list(dealer.folder.glob("kv/v2/snapshots/*.state"))) == 1  # the reference
+
+
+def test_a_save_that_takes_longer_than_its_prefill_is_not_repeated(dealer):
+    talk = Talk(dealer.start(config(dealer, "--x-save 0.6")))
+    for _ in range(2):  # each turn's new words take 0.5 s to prefill
+        dealer.chat("b")
+        assert talk.ask()
+    assert len(dealer.events("save")) == 1
+
+
+def test_a_backend_that_dies_in_a_restore_is_replaced_and_the_request_answered(dealer):
+    talk = Talk(dealer.start(config(dealer, "--x-break restore")))
+    dealer.chat("b")
+    assert not talk.ask()
+    assert len(dealer.events("restore")) == 1
+    assert len(dealer.events("start", "a")) == 3
+    assert last_miss(dealer) == "the server failed while restoring its snapshot"
+
+
+@pytest.mark.parametrize("change", [{"private": True}, {"enabled": False}])
+def test_turning_it_off_writes_nothing_and_deletes_what_was_stored(dealer, change):
+    talk = Talk(dealer.start(config(dealer)))
+    Talk(dealer, "b")
+    assert talk.ask()
+    saves = len(dealer.events("save"))
+    dealer.reload(config(dealer, **change))
+    dealer.chat("b")
+    dealer.stop()
+    assert len(dealer.events("save")) == saves
+    assert stored(dealer.folder / "kv", "a") == 0
+    assert stored(dealer.folder / "kv", "b") == ("private" in change)
+
+
+def test_a_new_folder_takes_over_at_once_and_the_old_one_is_emptied(dealer):
+    old, new = dealer.folder / "kv", dealer.folder / "other"
+    talk = Talk(dealer.start(config(dealer)))
+    dealer.chat("b")
+    assert talk.ask()
+    dealer.reload(config(dealer, folder=str(new)))
+    assert talk.ask()
+    dealer.chat("b")
+    eventually(lambda: stored(new) == 1)
+    assert not [path for path in old.rglob("*") if path.is_file()]
+    assert talk.ask()
+
+
+def test_odd_requests_among_long_ones_are_passed_on(dealer):
+    talk = Talk(dealer.start(config(dealer)))
+    for odd in ({"n": 2}, {"id_slot": 2}, {"id_slot": "x"}, {"tools": 7}, {"messages": [1, None]}):
+        talk.ask(**odd)
+    dealer.chat("b")
+    assert talk.ask()
+
+
+def test_a_batch_of_prompts_that_never_return_stops_being_saved(dealer):
+    dealer.start(config(dealer, "--cache-ram 0 --x-slots 1"))
+    talks = [Talk(dealer) for _ in range(25)]
+    assert len(dealer.events("save")) == 16
+    assert talks[0].ask()
+    Talk(dealer)
+    Talk(dealer)
+    assert len(dealer.events("save")) == 18

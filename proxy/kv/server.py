@@ -73,8 +73,10 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
     Raises OSError or DealerError with the reason why its slots must not be saved.
     """
     pid = _find_process(slot_folder)
-    env = procfs.environment(pid)
-    line = CommandLine(procfs.argv(pid), env, flags.read_ini(env))
+    env, argv = procfs.environment(pid), procfs.argv(pid)
+    if not argv:
+        raise DealerError("its process has gone")
+    line = CommandLine(argv, env, flags.read_ini(env))
     weights = CommandLine(["llama-server", "--model", props.model_path], {}).weight_files()
     weights = [_as_seen_by(pid, file) for file in weights]
     header = _header(weights[0])

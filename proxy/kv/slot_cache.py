@@ -16,7 +16,7 @@ from proxy.kv.prompt import Prompt, head_only, prefill_only, with_fields
 from proxy.kv.server import examine
 from proxy.kv.slot_keeper import SlotKeeper, Visit
 from proxy.kv.store import Snapshot
-from proxy.kv.transfers import RestoreError, Transfers, UnfitServerError
+from proxy.kv.transfers import DisturbedError, RestoreError, Transfers, UnfitServerError
 from proxy.llama.client import BackendClient
 from proxy.records import Usage
 
@@ -42,6 +42,7 @@ class SlotCache:
         self._tasks = BackgroundTasks()
         self._starting: asyncio.Task[None] | None = None
         self._keeper: SlotKeeper | None = None  # None until it has started, and if it is unfit
+        self._examination_error: Exception | None = None
         self._visits: set[Visit] = set()
         self._lock = asyncio.Lock()
         self._head_lock = asyncio.Lock()
@@ -80,13 +81,13 @@ class SlotCache:
         self._cancel_timers()
         self._visits.add(visit)
         is_long = self.model.is_long(visit.prompt)
-        if is_long and self._starting:
-            await asyncio.wait([self._starting])
+        if is_long:
+            await self._examined()
         keeper = self._keeper
-        if keeper and self.model.is_enabled and (is_long or keeper.is_in_use):
+        if keeper and self.model.is_enabled and (is_long or self._is_at_work(keeper)):
             await self._arrange(keeper, visit)
         elif keeper:
-            keeper.note_untracked_request()
+            keeper.note_unarranged(visit)
         if visit.slot is None or keeper is None or keeper.server.slot_count == 1:
             return visit.body
         return with_fields(visit.body, {"id_slot": visit.slot.id})
@@ -140,11 +141,14 @@ class SlotCache:
 
     async def is_fit(self) -> bool:
         """Return whether the backend can save and restore, testing it first if need be."""
-        if self._starting:
-            await asyncio.wait([self._starting])
+        await self._examined()
         if self._keeper and self.model.is_enabled and self.reference not in self.model.store:
             await self._arrange(self._keeper, None)
         return self.model.is_enabled and self.reference in self.model.store
+
+    def _is_at_work(self, keeper: SlotKeeper) -> bool:
+        """Return whether there is anything that a short request could disturb."""
+        return keeper.is_in_use or self._lock.locked()
 
     async def _lacks_head(self, prompt: Prompt) -> bool:
         """Return whether a prompt's head is going to be prefilled, and is worth a snapshot."""
@@ -158,6 +162,13 @@ class SlotCache:
         contents = Contents(head, model.estimate_tokens(head.size))
         return await keeper.transfers.is_worth_saving(Held(contents, None), is_last_chance=True)
 
+    async def _examined(self) -> None:
+        """Wait for the examination. Its failure is logged only now that a request needs it."""
+        if self._starting:
+            await asyncio.wait([self._starting])
+        if self._examination_error:
+            self._turn_off(self._examination_error)
+
     async def _examine(self, calls: SlotCalls) -> None:
         try:
             props = await calls.props()
@@ -166,11 +177,14 @@ class SlotCache:
             if why := self.model.why_unfit(server.identity):
                 raise UnfitServerError(why)
         except (DealerError, OSError) as error:
-            self._turn_off(error)
+            self._examination_error = error
             return
         self.model.store.weights_bytes[self.model.name] = server.weights_bytes
         transfers = Transfers(self.model, server, calls, self.costs, self.slot_folder)
         self._keeper = SlotKeeper(self.model, server, calls, transfers, self.costs)
+        for visit in self._visits:
+            if not self.model.is_long(visit.prompt):  # the others are waiting for this
+                self._keeper.note_unarranged(visit)
 
     async def _arrange(self, keeper: SlotKeeper, visit: Visit | None) -> None:
         """Run the keeper for a request, or else just its prediction check.
@@ -193,7 +207,7 @@ class SlotCache:
             except UnfitServerError as error:
                 self._turn_off(error)
             except (BackendError, OSError) as error:
-                if self.reference is None:
+                if self.reference is None and not isinstance(error, DisturbedError):
                     self._turn_off(error)
                 else:
                     log.warning("%s: cannot get a slot ready: %s", self.model.name, error)

@@ -75,15 +75,16 @@ class SlotKeeper:
 
     @property
     def is_in_use(self) -> bool:
-        """Whether there is anything that a short request could disturb."""
+        """Whether the backend holds, or is about to hold, a conversation that is tracked."""
         return bool(self._ram.parked) or any(slot.held or slot.is_taken for slot in self._slots)
 
     def best_contents(self, prompt: Prompt) -> Contents | None:
         held = self._best_held(prompt)
         return held.contents if held else None
 
-    def note_untracked_request(self) -> None:
-        self._has_untracked = True
+    def note_unarranged(self, visit: Visit) -> None:
+        """Note a request that is sent as it is, for the server to find it a slot."""
+        self._running.add(visit)
 
     async def adopt_reference(self) -> None:
         """Run the prediction check, unless the server has passed it. Raises UnfitServerError."""
@@ -130,8 +131,9 @@ class SlotKeeper:
             tokens = self._model.estimate_tokens(prompt.size) + _REPLY_TOKENS
             if usage:
                 tokens = usage.prompt_tokens + usage.cached_tokens + usage.generated_tokens
-            contents = after_turn(None, prompt, 0, tokens, 0, self.server.checkpoint_rule)
-            self._ram.add(self.transfers.sizes(contents).whole)
+            if self._ram.parked:
+                contents = after_turn(None, prompt, 0, tokens, 0, self.server.checkpoint_rule)
+                self._ram.add(self.transfers.sizes(contents).whole)
             return
         slot.is_taken, slot.used = False, time.monotonic()
         if usage:

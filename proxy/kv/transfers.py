@@ -31,12 +31,17 @@ log = logging.getLogger("dealer")
 
 _TOLERANCE = 0.25  # other CPU kernels move log-probabilities by 0.05, another quant by 0.4
 _MOST_REFERENCES_TRIED = 3
+_MOST_UNREUSED = 3  # checks, before the server itself is blamed
 _REFERENCE_TOKENS = 300
 _REFERENCE_TEXT = " ".join(
     f"On day {day} the dealer gave card {day * 7 % 13} to the player in seat {day % 4}."
     for day in range(1, 30)
 )
 _CHECKSUM_TIMEOUT = 300.0
+_NO_CHECKPOINTS = (
+    "its slot files lack the checkpoints that this kind of model needs;"
+    " upgrade llama.cpp, and do not set --ctx-checkpoints 0"
+)
 
 
 class UnfitServerError(DealerError):
@@ -45,6 +50,10 @@ class UnfitServerError(DealerError):
 
 class RestoreError(BackendError):
     """A backend died or hung in a restore, or may hold a wrong state, and must be replaced."""
+
+
+class DisturbedError(BackendError):
+    """A request that the proxy does not control may have emptied the slot during the check."""
 
 
 class Verification:
@@ -77,6 +86,7 @@ class Transfers:
         self._calls = calls
         self._costs = costs
         self._slot_folder = slot_folder
+        self._unreused = 0
 
     def sizes(self, contents: Contents) -> Sizes:
         return self._costs.sizes(contents, self._server.window)
@@ -216,6 +226,9 @@ class Transfers:
             return problem
         seen = await self._calls.predict(slot, tokens)
         if seen.cached_tokens < len(tokens) - 1:
+            self._unreused += 1
+            if self._unreused < _MOST_UNREUSED:
+                raise DisturbedError("the prediction check found its slot emptied")
             return "the server does not reuse a restored state"
         if (shift := deviation(reference.manifest.prediction, seen.prediction)) > _TOLERANCE:
             return f"after a restore, log-probabilities moved by {shift:.2f}"
@@ -237,21 +250,20 @@ class Transfers:
         manifest = self._manifest(path.stem, contents, saved)
         reference = self._add(path, manifest.model_copy(update={"prediction": prediction}))
         await reference.sealed()
-        problem: str | None = "the server failed while it restored a slot"
+        if reference not in self._store:
+            raise UnfitServerError("its first snapshot could not be stored")
         try:
+            if saved.n_saved < contents.tokens:
+                raise DisturbedError("the prediction check found its slot emptied")
             if rule and not reference.manifest.checkpoint_bytes:
-                problem = (
-                    "its slot files lack the checkpoints that this kind of model needs;"
-                    " upgrade llama.cpp, and do not set --ctx-checkpoints 0"
-                )
-            else:
-                problem = await self._check(slot, reference, tokens)
-        finally:
-            if problem:
-                self._store.discard([reference])
-                self._model.mark_unfit(self._server.identity, problem)
-        if problem:
-            raise UnfitServerError(problem)
+                raise UnfitServerError(_NO_CHECKPOINTS)
+            if problem := await self._check(slot, reference, tokens):
+                raise UnfitServerError(problem)
+        except DealerError as error:
+            self._store.discard([reference])
+            if isinstance(error, UnfitServerError | RestoreError):
+                self._model.mark_unfit(self._server.identity, str(error))
+            raise
         return reference
 
     async def _write(self, slot: int) -> tuple[Path, Saved]:

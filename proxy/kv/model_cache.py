@@ -49,6 +49,7 @@ class ModelCache:
         self.recent = RecentRequests()
         self.costs: defaultdict[str, Costs] = defaultdict(Costs)  # by group
         self.waiting: dict[object, Prompt] = {}  # requests that have yet to get their restore
+        self.chosen: dict[object, Snapshot] = {}  # for a restore that is about to happen
         self.reference: Snapshot | None = None  # the one that a backend adopted last
         self.adopting = asyncio.Lock()  # so that replicas which start together share a reference
         self.can_prefill_heads = True
@@ -72,6 +73,7 @@ class ModelCache:
         )
 
     def needed_snapshots(self) -> Iterator[Snapshot]:
+        yield from self.chosen.values()
         for prompt in islice(self.waiting.values(), _MOST_PROTECTED_REQUESTS):
             if snapshot := self.best_snapshot(prompt, self.reference):
                 yield snapshot

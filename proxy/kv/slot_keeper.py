@@ -115,6 +115,7 @@ class SlotKeeper:
                 for slot in self._slots:
                     await self._displace(slot, None)
         finally:
+            self._model.chosen.pop(visit, None)
             self._running.add(visit)
             self._note_idle_slots_copied(visit.slot)
             if visit.is_over:
@@ -177,6 +178,8 @@ class SlotKeeper:
             visit.is_savable, visit.cause = False, "the scales of the LoRA adapters have changed"
         held = self._best_held(prompt)
         snapshot = self._better_snapshot(visit, held) if visit.is_savable else None
+        if snapshot:
+            self._model.chosen[visit] = snapshot
         home = next((s for s in self._slots if held and s.held is held and not snapshot), None)
         if (slot := home or self._free_slot()) is None:
             return

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -35,9 +35,11 @@ class Document:
         self._lines: dict[KeyPath, int] = {}
         self._visited = 0
 
-    def read(self) -> Any:
-        """Return the plain data. Raises SettingError or yaml.YAMLError."""
+    def read(self, only: Sequence[str] = ()) -> Any:
+        """Return the plain data, or `only` some top keys. Raises SettingError or yaml.YAMLError."""
         node = yaml.compose(self._text, yaml.CSafeLoader)
+        if only and isinstance(node, yaml.MappingNode):
+            node.value = [(key, value) for key, value in node.value if key.value in only]
         return {} if node is None else self._value(node, ())
 
     def line_of(self, path: KeyPath) -> int:

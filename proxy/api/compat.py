@@ -33,6 +33,16 @@ class BackendReplyError(ApiError):
                     kind, message = own_kind, own_message
         status = status if status >= 400 else 502
         super().__init__(status, kind, message, outcome=outcome_of_status(status))
+        self.summary = summarize_error(status, body)
+
+
+def summarize_error(status: int, body: bytes) -> str:
+    """Return a backend's error in the proxy's own words, which cannot quote the prompt."""
+    with contextlib.suppress(orjson.JSONDecodeError):
+        match orjson.loads(body):
+            case {"error": {"n_prompt_tokens": int(tokens), "n_ctx": int(context)}}:
+                return f"the prompt has {tokens} tokens, and the context holds {context}"
+    return f"the backend answered {status}; the client got its message"
 
 
 def outcome_of_status(status: int) -> Outcome:

@@ -73,6 +73,7 @@ class Exchange:
         self._scope: asyncio.Timeout | None = None
         self._interruption: ApiError | None = None
         self._status = 0
+        self._backend_error = ""  # in the proxy's own words
         self._usage: Usage | None = None
         self._counters_at_start: Counters | None = None
         self._restore_seconds = 0.0
@@ -280,6 +281,7 @@ class Exchange:
                     self._note_tokens(watcher.tokens)
             await self._write(chunk)
         if watcher and watcher.error:
+            self._backend_error = "the backend sent an error in mid-stream; see its log"
             if events := compat.after_backend_error(self.call, watcher.error):
                 await reply.write(events)
             return Outcome.BACKEND_ERROR
@@ -292,6 +294,8 @@ class Exchange:
         reply, content, watcher = self.reply, response.content, BodyWatcher()
         client_headers = headers.for_client(response.headers)
         chunk = await content.readany()
+        if response.status >= 400:
+            self._backend_error = compat.summarize_error(response.status, chunk)
         is_whole = content.at_eof() and reply.response is None
         if not is_whole:
             await reply.begin(response.status, client_headers, response.content_length)
@@ -371,7 +375,7 @@ class Exchange:
             if not usage.generation_seconds:
                 self._add_clocked_speed(usage, now)
         cache_miss = self._turn.finish(usage) if self._turn else None
-        is_own_error = failure and not isinstance(failure, compat.BackendReplyError)
+        cause = failure.summary if isinstance(failure, compat.BackendReplyError) else failure
         return RequestRecord(
             self.id,
             time.time(),
@@ -384,7 +388,7 @@ class Exchange:
             self.phases(now),
             self.first_token_at and self.first_token_at - self.arrived,
             usage,
-            str(failure) if is_own_error else "",
+            str(cause or self._backend_error),
             cache_miss,
             backend.info if backend else None,
         )

@@ -11,11 +11,19 @@ from proxy.llama.binary import read_help
 from proxy.llama.flags import CommandLine
 from proxy.tools.importers.convert import convert
 from proxy.tools.importers.preset import find_flag, flag_words
+from tests.support import private_cards
+from tests.support.dealer import eventually
 
 
 def imported(folder, text, program="llama-server"):
     (path := folder / "theirs").write_text(text)
     return convert(path, os.environ, str(program))
+
+
+def answers(dealer, model):
+    return (
+        dealer.post("/completion", {"model": model, "prompt": "Hi", "n_predict": 2}).status == 200
+    )
 
 
 def test_an_imported_preset_answers(dealer, llama_server, models):
@@ -26,8 +34,36 @@ def test_an_imported_preset_answers(dealer, llama_server, models):
     )
     draft = imported(dealer.folder, preset, llama_server)
     dealer.start(draft.settings | {"models": draft.models})
-    assert dealer.chat("m", max_tokens=2).status == 200
+    assert answers(dealer, "m")
     assert "--no-reasoning-preserve" in draft.models["m"]["cmd"]
+
+
+def test_models_that_ran_together_on_one_card_still_do(dealer, llama_server, models):
+    program = private_cards.install(dealer.folder, llama_server)
+    preset = f"[*]\nt = 1\nc = 256\ndev = ROCm0\nm = {models}/tiny-llama.gguf\n[a]\n[b]\n"
+    draft = imported(dealer.folder, preset, program)
+    dealer.start(draft.settings | {"models": draft.models})
+    assert answers(dealer, "a") and answers(dealer, "b")
+    assert dealer.loaded() == {"a", "b"}
+
+
+def test_a_server_at_another_address_is_started_dialled_and_stopped(dealer, llama_server, models):
+    script, stopped = dealer.folder / "start.sh", dealer.folder / "stopped"
+    script.write_text(
+        f"echo $$ > {dealer.folder}/pid; exec {llama_server} -m {models}/tiny-llama.gguf "
+        "-t 1 -c 256 --device none --host 127.0.0.5 --port $1"
+    )
+    model = {
+        "cmd": f"sh {script} ${{PORT}}",
+        "cmdStop": f"sh -c 'echo $0 > {stopped}' ${{PID}}",
+        "proxy": "http://127.0.0.5:${PORT}",
+        "ttl": 1,
+    }
+    draft = imported(dealer.folder, json.dumps({"models": {"m": model}}))
+    dealer.start(draft.settings | {"models": draft.models})
+    assert answers(dealer, "m")
+    pid = (dealer.folder / "pid").read_text()
+    eventually(lambda: stopped.exists() and stopped.read_text() == pid, 30)
 
 
 @pytest.mark.parametrize(

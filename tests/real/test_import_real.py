@@ -47,6 +47,11 @@ def test_models_that_ran_together_on_one_card_still_do(dealer, llama_server, mod
     assert dealer.loaded() == {"a", "b"}
 
 
+def test_a_build_that_cannot_be_measured_is_said_to_take_turns(tmp_path, old_llama_server):
+    draft = imported(tmp_path, "[*]\nm = x\ndev = ROCm0\n[a]\n[b]\n", old_llama_server)
+    assert "vram" not in draft.models["a"] and "take turns" in draft.notes()[-1]
+
+
 def test_a_server_at_another_address_is_started_dialled_and_stopped(dealer, llama_server, models):
     script, stopped = dealer.folder / "start.sh", dealer.folder / "stopped"
     script.write_text(

@@ -19,6 +19,7 @@ from proxy.gpu.sensors import match_family
 from proxy.llama import flags, settings
 from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, is_rpc, visible_ids
 from proxy.llama.flags import CommandLine
+from proxy.llama.memory import can_measure
 from proxy.text import some_of
 from proxy.tools.importers.draft import Draft
 from proxy.tools.importers.llama_swap import convert_swap
@@ -157,7 +158,9 @@ def _has_unreadable_mask(model: Model) -> bool:
 
 
 def _can_share(model: Model) -> bool:
-    """Whether it is a llama-server on known cards. An RPC server takes one client at a time."""
+    """Whether it can be measured, on known cards. An RPC server takes one client at a time."""
+    if (help := model.deployments[0].help) and not can_measure(help):
+        return False
     is_known = model.settings.is_llama and not _has_unreadable_mask(model)
     return is_known and not any(c == ALL_CARDS or is_rpc(c) for c in model.deployments[0].cards)
 
@@ -185,8 +188,8 @@ def _keep_together(draft: Draft, catalog: Catalog) -> None:
         draft.note(
             some_of([name for name in local if name in sharing], _MOST_NAMED),
             f"{draft.source} ran these beside others on the same cards, so they got `vram: auto` "
-            "and share while they fit. One that has `--fit on` and no --ctx-size fills its cards, "
-            "and takes turns until you give it a --ctx-size",
+            "and share while they fit. One that has `--fit on` and no --ctx-size may fill its "
+            "cards, and takes turns until you give it a --ctx-size",
         )
     for shared, names in parted.items():
         is_unread = any(_has_unreadable_mask(local[name]) for name in names)

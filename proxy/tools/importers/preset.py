@@ -37,6 +37,7 @@ _OFF = ("false", "off", "disabled", "0")
 _SOURCES = {
     flag.spellings[0] for flag in (flags.MODEL, flags.HF_REPO, flags.MODEL_URL, flags.DOCKER_REPO)
 }
+_RPC = flags.RPC.spellings[0]
 _OWNED = {flag.spellings[0] for flag in flags.OWNED if flag is not flags.ALIAS}
 # The router acts on these keys itself, and keeps them from its models.
 _FOR_THE_ROUTER = re.compile(r"--(models-.*|mcp-servers-.*|connect.*|stop-timeout|dedup-cache-.*)")
@@ -69,17 +70,13 @@ def convert_preset(path: Path, text: str, program: str, env: Mapping[str, str]) 
         # The fragment is of use only if the model adds to it: a flag cannot take back a switch,
         # and some flags add up when they are repeated.
         own_lines, all_lines = _flag_lines(own, has_load_mode), _flag_lines(whole, has_load_mode)
-        if common and sorted(common + own_lines) == sorted(all_lines) and not _repeats(shared, own):
+        if common and sorted(common + own_lines) == sorted(all_lines) and _RPC not in own:
             draft.settings["fragments"] = {"common": "\n".join(common) + "\n"}
             lines += ["${common}", *own_lines]
         else:
             lines += all_lines
         draft.models[name] = {"cmd": "\n  ".join(lines) + "\n", **_settings(name, whole)}
     return draft
-
-
-def _repeats(shared: _Section, own: _Section) -> bool:
-    return any(words and flag in own for flag, words in shared.items())
 
 
 def _read_sections(path: Path, text: str, help: Help | None, draft: Draft) -> dict[str, _Section]:
@@ -167,7 +164,8 @@ def _flag_lines(section: _Section, has_load_mode: bool) -> list[str]:
         replaced = (f.spellings[0] for f in (_MMAP, _MLOCK, flags.DIRECT_IO))
         if mode := _load_mode({word for flag in replaced for word in options.pop(flag, ())}):
             options.setdefault("--load-mode", ["--load-mode", mode])
-    return [shlex.join(words) for words in options.values() if words]
+    # llama-server knows the card RPC0 only once it has read --rpc.
+    return [shlex.join(words) for words in (options.pop(_RPC, []), *options.values()) if words]
 
 
 def _load_mode(switches: set[str]) -> str | None:

@@ -371,6 +371,11 @@ def test_a_mask_by_uuid_is_resolved_if_the_driver_knows_it(machine):
     assert "a mask by UUID" in notes and "cards of their own" not in notes
 
 
+def test_a_presets_rpc_servers_come_before_their_cards(machine):
+    catalog, _, _ = imported(machine, "[*]\ndev = RPC0\n[a]\nm = m\nrpc = box.invalid:50052")
+    assert command(catalog, "a").startswith("llama-server --rpc box.invalid:50052 --device RPC0")
+
+
 def test_a_preset_file(machine):
     catalog, output, notes = imported(machine, PRESET, "models.ini")
     vision = catalog.models["vision"]

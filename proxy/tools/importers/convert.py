@@ -158,11 +158,15 @@ def _has_unreadable_mask(model: Model) -> bool:
 
 
 def _can_share(model: Model) -> bool:
-    """Whether it can be measured, on known cards. An RPC server takes one client at a time."""
-    if (help := model.deployments[0].help) and not can_measure(help):
+    """Whether `vram: auto` would let the model share its cards."""
+    deployment = model.deployments[0]
+    if not model.settings.is_llama or (deployment.help and not can_measure(deployment.help)):
         return False
-    is_known = model.settings.is_llama and not _has_unreadable_mask(model)
-    return is_known and not any(c == ALL_CARDS or is_rpc(c) for c in model.deployments[0].cards)
+    if _has_unreadable_mask(model) or ALL_CARDS in deployment.cards:
+        return False
+    # An RPC server takes one client, and --fit divides a model by whatever memory is free.
+    is_divided = len(deployment.cards) > 1 and settings.may_spill(deployment.command_line())
+    return not (is_divided or any(map(is_rpc, deployment.cards)))
 
 
 def _keep_together(draft: Draft, catalog: Catalog) -> None:
@@ -193,14 +197,17 @@ def _keep_together(draft: Draft, catalog: Catalog) -> None:
         )
     for shared, names in parted.items():
         is_unread = any(_has_unreadable_mask(local[name]) for name in names)
-        fix = "Give them cards of their own (--device, `none` for the CPU, or groups)"
+        fix = (
+            "Give them cards of their own (--device, `none` for the CPU, or groups), "
+            "write `groups: auto` for llama-servers, or state `vram` on each"
+        )
         draft.note(
             f"{some_of(names, _MOST_NAMED)} (on {','.join(shared)})",
             f"{draft.source} could run these beside models that they now take turns with, since "
             + (
                 "the proxy cannot tell which cards their masks leave"
                 if is_unread
-                else f"their cards overlap. {fix}, or state `vram` on each to let them share"
+                else f"their cards overlap. {fix}"
             ),
         )
     if joined:

@@ -348,6 +348,12 @@ def test_models_that_ran_together_on_a_card_share_it(machine):
     assert "vram" not in imported(machine, json.dumps({"models": models}))[1]
 
 
+def test_models_that_are_fitted_over_several_cards_are_said_to_take_turns(machine):
+    machine.install()
+    _, output, notes = imported(machine, "[a]\nm = a\n[b]\nm = b")
+    assert "vram" not in output and "now take turns" in notes and "`groups: auto`" in notes
+
+
 def test_a_mask_by_uuid_is_resolved_if_the_driver_knows_it(machine):
     host = four_cards(machine.folder / "machine")
     for name, value in host.env.items():

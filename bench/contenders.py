@@ -31,6 +31,7 @@ class Contender:
         self.models = models
         self.port = free_port()
         self.env: dict[str, str] = {}
+        self.resent: list[str] = []  # the errors after which a request was sent again
 
     @classmethod
     def why_absent(cls) -> str | None:
@@ -64,7 +65,7 @@ class Contender:
         """Return a client for requests to this model."""
         return Client(self.port)
 
-    def _serve(self, argv: Sequence[str], port: int) -> Server:
+    def serve(self, argv: Sequence[str], port: int) -> Server:
         server = Server(argv, self.folder, port, self.env)
         self._stack.callback(server.stop)
         server.wait_until_healthy()
@@ -93,7 +94,7 @@ class Direct(Contender):
                 if server := self.running.pop(rival.name, None):
                     server.terminate()
             port = free_port()
-            self.running[model.name] = self._serve(self._backend_argv(model, port), port)
+            self.running[model.name] = self.serve(self._backend_argv(model, port), port)
         return Client(self.running[model.name].port)
 
     def _rivals(self, model: Model) -> list[Model]:
@@ -122,7 +123,7 @@ class Nginx(Contender):
 
     def start(self) -> None:
         (model,), port = self.models, free_port()
-        self._serve(self._backend_argv(model, port), port)
+        self.serve(self._backend_argv(model, port), port)
         modules = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         config = f"""
             daemon off; pid nginx.pid; events {{}}
@@ -142,7 +143,7 @@ class Nginx(Contender):
                 }}
             }}"""
         files = ["-p", str(self.folder), "-e", "stderr", "-c", self._write("nginx.conf", config)]
-        self.server = self._serve([str(self.program), *files], self.port)
+        self.server = self.serve([str(self.program), *files], self.port)
 
 
 class Router(Contender):
@@ -163,7 +164,7 @@ class Router(Contender):
         if by_memory := not all(m.cards for m in self.models) or compatible_sets(self.models):
             limits = ["--models-max", str(len(self.models)), "--models-memory-margin", "1"]
         argv = [str(program), "--models-preset", self._write("presets.ini", ""), *limits]
-        self.server = self._serve([*argv, "--host", HOST, "--port", str(self.port)], self.port)
+        self.server = self.serve([*argv, "--host", HOST, "--port", str(self.port)], self.port)
         if any(model.profile for model in self.models):
             write_stand_in(program)
         self._write("presets.ini", "".join(map(self._preset, self.models)))
@@ -202,7 +203,7 @@ class LlamaSwap(Contender):
         program = Path(shutil.which(os.environ["LLAMA_SWAP"]) or "").absolute()
         path = self._write("config.yaml", yaml.safe_dump(self.config()))
         argv = [str(program), "-config", path, "-listen", f"{HOST}:{self.port}"]
-        self.server = self._serve(argv, self.port)
+        self.server = self.serve(argv, self.port)
 
     def config(self) -> dict[str, Any]:
         priorities = {model.name: 1 for model in self.models if model.is_urgent}
@@ -240,7 +241,7 @@ class Dealer(Contender):
             self.env = self.machine.env
         path = self._write("config.yaml", yaml.dump(self.config(), Dumper=yaml.CSafeDumper))
         argv = [sys.executable, "-m", "proxy", "serve", "--config", path]
-        self.server = self._serve(argv, self.port)
+        self.server = self.serve(argv, self.port)
 
     def client(self, model: Model) -> Client:
         return Client(self.port, {"X-Dealer-Priority": "high"} if model.is_urgent else {})

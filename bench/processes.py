@@ -127,8 +127,10 @@ class BackendLog:
         """Return how many backends began to load."""
         return self._text().count("load_model: loading model")
 
-    def prefilled_tokens(self) -> int:
-        return sum(map(int, re.findall(r"prompt eval time = .*? / +(\d+) tokens", self._text())))
+    def prefills(self) -> list[tuple[int, float]]:
+        """Return the tokens and the seconds of each prefill."""
+        found = re.findall(r"prompt eval time = +(\S+) ms / +(\d+) tokens", self._text())
+        return [(int(tokens), float(milliseconds) / 1000) for milliseconds, tokens in found]
 
     def _text(self) -> str:
         time.sleep(0.2)  # llama-server logs from a thread of its own

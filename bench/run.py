@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from bench.client import BenchError
 from bench.contenders import Contender, Dealer, Direct
@@ -16,6 +16,21 @@ from bench.models import Model
 
 T = TypeVar("T")
 Kinds = Sequence[type[Contender]]
+
+
+@dataclass(frozen=True)
+class Case(Generic[T]):
+    """One measurement, to be made on each of some contenders with these models."""
+
+    kinds: Kinds
+    models: Sequence[Model]
+    measure: Callable[[Contender], T]
+
+
+def by_contender(runs: Sequence[Mapping[str, T]]) -> dict[str, list[T]]:
+    """Gather each contender's results. One that failed in any run gets none."""
+    finishers = [name for name in runs[0] if all(name in run for run in runs)]
+    return {name: [run[name] for run in runs] for name in finishers}
 
 
 @dataclass
@@ -44,33 +59,39 @@ class Run:
         return Random(f"{self.seed} {self.row}")
 
     def repeat(self, measure: Callable[[Random], Mapping[str, T]]) -> dict[str, list[T]]:
-        """Measure `repeats` times, on new random draws. Only those who never failed get results."""
+        """Measure `repeats` times, one after another, on new random draws."""
         rng = self.random()
-        runs = [measure(rng) for _ in range(self.repeats)]
-        finishers = [name for name in runs[0] if all(name in run for run in runs)]
-        return {name: [run[name] for run in runs] for name in finishers}
+        return by_contender([measure(rng) for _ in range(self.repeats)])
 
     def each(
-        self,
-        kinds: Kinds,
-        models: Sequence[Model],
-        measure: Callable[[Contender], T],
-        at_once: bool = False,
+        self, kinds: Kinds, models: Sequence[Model], measure: Callable[[Contender], T]
     ) -> dict[str, T]:
-        """Start, measure and stop each contender.
-
-        `at_once` saves time where they cannot disturb each other: in rows that count, and in rows
-        that only wait for stand-ins.
-        """
+        """Start, measure and stop one contender after another."""
         results = {}
+        for kind in kinds:
+            results |= self.at_once([Case([kind], models, measure)])[0]
+        return results
 
-        def take(contender: Contender) -> None:
+    def at_once(self, cases: Sequence[Case[T]]) -> list[dict[str, T]]:
+        """Start every contender of every case, and then measure them all at the same time.
+
+        It saves time where they cannot disturb each other: in rows that count, and in rows that
+        only wait for stand-ins.
+        """
+        results: list[dict[str, T]] = [{} for _ in cases]
+
+        def take(number: int, contender: Contender) -> None:
             with self.surviving(contender.name):
-                results[contender.name] = measure(contender)
+                results[number][contender.name] = cases[number].measure(contender)
 
-        for batch in [kinds] if at_once else [[kind] for kind in kinds]:
-            with self.together(batch, models) as started, ThreadPoolExecutor(len(batch)) as pool:
-                list(pool.map(take, started))
+        with ExitStack() as stack:
+            jobs = [
+                (number, contender)
+                for number, case in enumerate(cases)
+                for contender in stack.enter_context(self.together(case.kinds, case.models))
+            ]
+            with ThreadPoolExecutor(max(1, len(jobs))) as pool:
+                list(pool.map(lambda job: take(*job), jobs))
         return results
 
     @contextmanager
@@ -81,7 +102,7 @@ class Run:
             for kind in self._present(kinds):
                 with self.surviving(kind.name):
                     started.append(stack.enter_context(kind(models)))
-                    stack.callback(self._read_logs, started[-1])
+                    stack.callback(self._take_notes, started[-1])
             yield started
 
     def in_rounds(
@@ -112,8 +133,10 @@ class Run:
             elif self.with_peers or issubclass(kind, Dealer | Direct):
                 yield kind
 
-    def _read_logs(self, contender: Contender) -> None:
-        """Note our own warnings, so that no feature is off unnoticed, and keep logs if asked."""
+    def _take_notes(self, contender: Contender) -> None:
+        """Note failed requests and our own warnings, so that no feature is off unnoticed."""
+        for error in contender.resent:
+            self.notes.append(f"{self.row}: a request to {contender.name} was sent again: {error}")
         if isinstance(contender, Dealer):
             self.notes += [f"{self.row}: we logged: {text}" for text in contender.warnings()[:3]]
         if self.logs:

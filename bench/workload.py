@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from itertools import pairwise
 from threading import Event
 
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay
+
 from bench.bodies import Message, message, question, request
-from bench.client import CHAT, BenchError, Client, Reply
+from bench.client import CHAT, REPLY_TIMEOUT, BenchError, Client, Reply
 from bench.contenders import Contender
 from bench.models import Model
 
 TOKEN_SECONDS = 0.01  # the pace of the stand-ins that scripts are played on
 WATCHED_TOKEN_SECONDS = 0.005  # the pace of a stream whose gaps are measured
 STREAMS = 32
+IDLE_SECONDS = 10  # a pause in which a contender can do what it does when idle
 # llama-swap asks for /health 0.25 s after a start, and then once a second. With loads this short
 # that would be most of the difference, so loads end just before it asks. The swap row measures it.
-QUICK_LOAD, LOAD, SLOW_LOAD = 0.22, 1.22, 2.22
+LOAD, SLOW_LOAD = 1.22, 2.22
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,26 @@ class Outcome:
         return max(map(max, self.waits))
 
 
-def play(contender: Contender, *scripts: Sequence[Turn]) -> Outcome:
-    """Play each script as a client with one conversation. All start together."""
+def play(contender: Contender, scripts: Sequence[Sequence[Turn]]) -> Outcome:
+    """Play each script as a client with one conversation. All start together.
+
+    A failed request is sent twice more, as the SDKs do, and the run notes it. llama.cpp's router
+    (f5e6915) now and then evicts a model just as it forwards a request to it.
+    """
+    retrying = Retrying(
+        retry=retry_if_exception_type(BenchError),
+        stop=stop_after_attempt(3) | stop_after_delay(REPLY_TIMEOUT),
+        before_sleep=lambda attempt: contender.resent.append(str(attempt.outcome.exception())),
+        reraise=True,
+    )
 
     def converse(number: int) -> list[float]:
         messages, waits = question(f"This is task {number}."), []
         for turn in scripts[number]:
             time.sleep(turn.pause)
-            reply = ask(contender, turn.model, messages, turn.tokens, stream=True)
-            waits.append(reply.seconds - turn.tokens * TOKEN_SECONDS)
+            asked = time.perf_counter()
+            retrying(ask, contender, turn.model, messages, turn.tokens, stream=True)
+            waits.append(time.perf_counter() - asked - turn.tokens * TOKEN_SECONDS)
             messages += [message("assistant", "Done."), message("user", "Next.")]
         return waits
 

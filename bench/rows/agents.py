@@ -7,16 +7,15 @@ Two stand-ins share one card and load in 1.2 s. Each agent makes 10 streamed tur
 from bench.contenders import SWAPPERS
 from bench.models import paced
 from bench.results import PEER, Line, Target, pick
-from bench.run import Run
+from bench.run import Case, Run, by_contender
 from bench.workload import LOAD, TOKEN_SECONDS, Turn, play
 
 
 def measure(run: Run) -> list[Line]:
     models = [paced(name, load=LOAD, token=TOKEN_SECONDS) for name in "ab"]
     scripts = [[Turn(model, 15, pause=0.03)] * run.size(10, quick=2) for model in models]
-    runs = run.repeat(
-        lambda _: run.each(SWAPPERS, models, lambda c: play(c, *scripts), at_once=True)
-    )
+    case = Case(SWAPPERS, models, lambda contender: play(contender, scripts))
+    runs = by_contender(run.at_once([case] * run.repeats))
     total = pick(runs, lambda outcome: outcome.total_wait)
     return [
         Line("Two agents on conflicting models: total waiting", "s", total, [Target(0.5, PEER)]),

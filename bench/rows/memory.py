@@ -1,4 +1,4 @@
-"""Resident memory after 30,000 requests from 32 clients, and its growth since the first 5,000.
+"""Resident memory after 20,000 requests from 32 clients, and its growth since the first 5,000.
 
 The clients send small requests as fast as the stand-in answers, and one in 10 is streamed. Every
 request is a new conversation, so anything kept for each one shows as growth. The figure is the sum
@@ -20,7 +20,7 @@ MODEL = paced("model", slots=STREAMS)
 
 
 def measure(run: Run) -> list[Line]:
-    early, late = run.size((5_000, 30_000), quick=(320, 960))
+    early, late = run.size((5_000, 20_000), quick=(320, 960))
     results = run.each(PROXIES, [MODEL], lambda c: [(_mib(c, 0, early), _mib(c, early, late))])
     last = pick(results, lambda mib: mib[1])
     return [

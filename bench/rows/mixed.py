@@ -1,8 +1,8 @@
 """Three agents with uneven pauses and a person chatting, on loads of unequal cost.
 
-Four stand-ins share four cards. `large` takes all four and loads in 2.2 s. `coder` and `writer`
-both take the last two and load in 1.2 s. `chat` takes the first, so it can run beside either, and
-loads in 0.2 s. An agent on each of the first three makes 12 turns of 0.1 to 0.4 s. Its pauses are
+Four stand-ins share four cards. `large` takes all four and loads in 2.2 s. The others load in
+1.2 s: `coder` and `writer` both take the last two cards, and `chat` takes the first, so it can run
+beside either. An agent on each of the first three makes 12 turns of 0.1 to 0.4 s. Its pauses are
 log-normal: 0.06 s at the median, one in ten over 0.3 s, 2 s at most. A person makes 6 turns of 0.3
 to 0.8 s on `chat`, 1 to 4 s apart. Each repeat draws other scripts, the same for all contenders.
 
@@ -11,22 +11,23 @@ by its model's priority in llama-swap. The router has no priorities.
 """
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 from bench.contenders import SWAPPERS, Dealer, LlamaSwap
 from bench.models import paced
 from bench.results import PEER, Line, Target, pick
-from bench.run import Kinds, Run
-from bench.workload import LOAD, QUICK_LOAD, SLOW_LOAD, TOKEN_SECONDS, Outcome, Turn, play
+from bench.run import Case, Kinds, Run, by_contender
+from bench.workload import LOAD, SLOW_LOAD, TOKEN_SECONDS, Outcome, Turn, play
 
 AGENTS = [
     paced("large", 0, 1, 2, 3, load=SLOW_LOAD, token=TOKEN_SECONDS),
     paced("coder", 2, 3, load=LOAD, token=TOKEN_SECONDS),
     paced("writer", 2, 3, load=LOAD, token=TOKEN_SECONDS),
 ]
-CHAT = paced("chat", 0, load=QUICK_LOAD, token=TOKEN_SECONDS)
+CHAT = paced("chat", 0, load=LOAD, token=TOKEN_SECONDS)
 
 
 def generate(rng: Random, turns: int, is_urgent: bool) -> list[list[Turn]]:
@@ -44,16 +45,15 @@ def generate(rng: Random, turns: int, is_urgent: bool) -> list[list[Turn]]:
 
 
 def measure(run: Run) -> list[Line]:
-    def outcomes(kinds: Kinds, is_urgent: bool) -> dict[str, list[Outcome]]:
-        def once(rng: Random) -> dict[str, Outcome]:
+    def cases(kinds: Kinds, is_urgent: bool) -> Iterator[Case[Outcome]]:
+        rng = run.random()
+        for _ in range(run.repeats):
             scripts = generate(rng, run.size(12, quick=2), is_urgent)
             models = [script[0].model for script in scripts]
-            return run.each(kinds, models, lambda c: play(c, *scripts), at_once=True)
+            yield Case(kinds, models, partial(play, scripts=scripts))
 
-        return run.repeat(once)
-
-    with ThreadPoolExecutor() as pool:
-        equal, ranked = pool.map(outcomes, [SWAPPERS, [Dealer, LlamaSwap]], [False, True])
+    outcomes = run.at_once([*cases(SWAPPERS, False), *cases([Dealer, LlamaSwap], True)])
+    equal, ranked = by_contender(outcomes[: run.repeats]), by_contender(outcomes[run.repeats :])
 
     def lines(runs: dict[str, list[Outcome]], label: str, *for_person: Target) -> list[Line]:
         total = pick(runs, lambda outcome: outcome.total_wait)

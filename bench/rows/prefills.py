@@ -23,7 +23,7 @@ from bench.client import BenchError, Reply
 from bench.contenders import SWAPPERS, Contender, NeverSwapped
 from bench.models import Model, gguf_file, real
 from bench.results import Line, Target, pick
-from bench.run import Run
+from bench.run import Case, Run
 from bench.workload import ask
 
 SCALED = {"ctx_size": 16384, "ubatch_size": 128, "checkpoint_min_step": 2048, "cache_ram": 32}
@@ -59,8 +59,8 @@ def measure(run: Run) -> list[Line]:
 
     def one_day(rng: Random) -> dict[str, tuple[int, int]]:
         day = generate(rng, coder, chat, sessions=run.size(4, quick=1), chats=run.size(3, quick=1))
-        kinds = [*SWAPPERS, NeverSwapped]
-        results = run.each(kinds, [coder, chat], lambda c: _play(c, day), at_once=True)
+        case = Case([*SWAPPERS, NeverSwapped], [coder, chat], lambda c: _play(c, day))
+        (results,) = run.at_once([case])
         with NeverSwapped([coder]) as tokenizer:
             return {
                 name: (prefilled, fewest_possible(_tokenized(tokenizer, exchanges)))
@@ -134,7 +134,7 @@ def _play(contender: Contender, day: list[Step]) -> tuple[int, list[Exchange]]:
         reply = ask(contender, step.model, messages, step.reply_tokens)
         exchanges.append(Exchange(step.model, messages, reply))
         latest[step.conversation] = exchanges[-1]
-    prefilled = contender.backend_log.prefilled_tokens()
+    prefilled = sum(tokens for tokens, _ in contender.backend_log.prefills())
     if prefilled < sum(exchange.reply.json()["timings"]["prompt_n"] for exchange in exchanges):
         raise BenchError("the backends' logs show fewer prefilled tokens than the replies")
     return prefilled, exchanges

@@ -22,10 +22,9 @@ from bench.models import Model, paced, real
 from bench.processes import drop_from_page_cache
 from bench.results import Line, Target, beyond, pick
 from bench.run import Run
-from bench.workload import QUICK_LOAD, WATCHED_TOKEN_SECONDS, ask, watched_stream, worst_gap_ms
+from bench.workload import IDLE_SECONDS, WATCHED_TOKEN_SECONDS, ask, watched_stream, worst_gap_ms
 from tests.support.models import TinyModel
 
-IDLE_SECONDS = 10
 BYSTANDER = paced("bystander", token=WATCHED_TOKEN_SECONDS)
 
 
@@ -48,7 +47,7 @@ def measure(run: Run) -> list[Line]:
         cache = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "on"}
         wide = real("wide", Path(folder) / "wide.gguf", ctx_size=1536, parallel=1, **cache)
         by_hand = replace(wide, options={**wide.options, "slot-save-path": "."})
-        other = replace(paced("other", load=QUICK_LOAD), cards=wide.cards)
+        other = replace(paced("other", load=0.3), cards=wide.cards)
 
         def both(rng: Random) -> dict[str, Costs]:
             history = notes(rng, 1200)
@@ -71,9 +70,7 @@ def _costs(contender: Contender, history: list[Message]) -> Costs:
     wide, other, _ = contender.models
     first = ask(contender, wide, history)
     with watched_stream(contender, BYSTANDER) as arrivals:
-        idle_until = time.monotonic() + IDLE_SECONDS
-        _act_by_hand(contender, wide, "save")
-        time.sleep(max(0, idle_until - time.monotonic()))
+        time.sleep(max(0, IDLE_SECONDS - _act_by_hand(contender, wide, "save")))
         swap = ask(contender, other)
         ask(contender, wide)
         snapshots = list(contender.folder.rglob("*.state"))

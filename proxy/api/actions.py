@@ -81,12 +81,18 @@ class ActionRoutes:
         else:
             models = [target.model for target in catalog.resolve(model_named_in(body))]
         names = self._dispatcher.unload(models)
-        if body.get("force") is True:
-            error = cancelled("the operator ended this reply, and unloaded its model")
-            self._relay.interrupt_where(lambda info: info.model in names, error)
-        return await json_lines(request, self._unloading(names))
+        ended = self._end_requests(models) if body.get("force") is True else 0
+        return await json_lines(request, self._unloading(names, ended))
 
-    async def _unloading(self, names: list[str]) -> Steps:
+    def _end_requests(self, models: list[Model]) -> int:
+        """End the models' requests. Those that wait go too, or they would load the models again."""
+        names = {model.name for model in models if not model.is_remote}
+        doomed = [e for e in self._relay.exchanges.values() if e.call.model.name in names]
+        for exchange in doomed:
+            exchange.interrupt(cancelled("the operator ended this reply, and unloaded its model"))
+        return len(doomed)
+
+    async def _unloading(self, names: list[str], ended_requests: int) -> Steps:
         """Follow the models' present backends only, since a request may bring a model back."""
         began, reported, view = time.monotonic(), 0.0, self._dispatcher.view()
         ids = [backend.id for backend in view.backends.values() if backend.model in names]
@@ -101,6 +107,7 @@ class ActionRoutes:
         yield {
             "event": "unloaded",
             "models": names,
+            "ended_requests": ended_requests,
             "wanted_again": [model.name for model in models if model.wait or model.backends],
             "seconds": time.monotonic() - began,
         }

@@ -22,6 +22,7 @@ from proxy.config.load import suggest
 from proxy.errors import ApiError, bad_request, cancelled, not_found
 from proxy.llama.devices import canonical, endpoint
 from proxy.paths import state_folder
+from proxy.scheduler.view import HoldView, View
 
 log = logging.getLogger("dealer")
 
@@ -35,9 +36,7 @@ class HoldRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     cards: list[str] | None = None  # by default, every card
-    seconds: float | None = Field(
-        None, gt=0, le=_LONGEST_HOLD_SECONDS
-    )  # by default, until released
+    seconds: float | None = Field(None, gt=0, le=_LONGEST_HOLD_SECONDS)  # or until released
     force: bool = False  # ends the replies in progress on the cards
 
 
@@ -102,10 +101,13 @@ class HoldRoutes:
             if hold.until is None or hold.until > time.time():
                 self._begin(hold)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self, view: View) -> list[dict[str, Any]]:
+        """Return the holds for /api/status. One whose cards are not free yet has a `cause`."""
         return [
-            stored.model_dump() | {"name": stored.name, "granted": hold.granted.done()}
+            stored.model_dump()
+            | {"name": stored.name, "granted": seen.granted, "cause": _wait_cause(seen, view)}
             for stored, hold in self._holds.values()
+            if (seen := view.holds.get(hold.ticket))
         ]
 
     async def _hold(self, request: web.Request) -> web.StreamResponse:
@@ -131,11 +133,7 @@ class HoldRoutes:
     async def _report(self, stored: StoredHold, hold: Hold) -> AsyncIterator[dict[str, Any]]:
         while not hold.granted.done():
             view = self._dispatcher.view()
-            causes = (
-                b.leaving_cause for b in view.backends.values() if set(b.cards) & set(stored.cards)
-            )
-            cause = "; ".join(dict.fromkeys(filter(None, causes)))
-            cause = cause or f"{', '.join(view.holds[hold.ticket].waits_for)} must end first"
+            cause = _wait_cause(view.holds[hold.ticket], view)
             yield {"event": "waiting", "id": stored.id, "cause": cause}
             await asyncio.wait([hold.granted], timeout=_REPORT_INTERVAL)
         if hold.granted.cancelled():
@@ -179,6 +177,14 @@ class HoldRoutes:
                 await in_thread(replace_file, self._path, text)
             except OSError as error:
                 log.error("holds will not outlast a restart: %s: %s", self._path, error.strerror)
+
+
+def _wait_cause(hold: HoldView, view: View) -> str | None:
+    if hold.granted:
+        return None
+    causes = (b.leaving_cause for b in view.backends.values() if set(b.cards) & set(hold.cards))
+    cause = "; ".join(dict.fromkeys(filter(None, causes)))
+    return cause or f"{', '.join(hold.waits_for)} must end first"
 
 
 def _read_holds(path: Path) -> _HoldsFile:

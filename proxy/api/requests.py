@@ -1,9 +1,12 @@
-"""/api/requests: the requests that are waiting or running, one in full, and cancelling one."""
+"""/api/requests and /api/history: the requests in flight, and those that have ended."""
 
 import asyncio
 import contextlib
+import re
 import time
-from typing import Any
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -15,9 +18,12 @@ from proxy.api.routing import CHAT, MESSAGES, RESPONSES
 from proxy.backends.backend import Backend
 from proxy.backends.dispatcher import Dispatcher
 from proxy.concurrency import BackgroundTasks, in_thread
-from proxy.errors import BackendError, cancelled, not_found
-from proxy.observe.history import History
+from proxy.errors import ApiError, BackendError, bad_request, cancelled, not_found
+from proxy.observe.history import REQUESTS_KEPT, History
+from proxy.observe.history_file import HistoryError
 from proxy.records import RequestRecord
+
+T = TypeVar("T")
 
 # llama-server's /slots tells how many tokens it has read, but only these routes tell of how many.
 _COUNTING_ROUTES = {
@@ -30,18 +36,15 @@ _USAGE_FIELDS = (
     *("prefill_rate", "output_rate", "acceptance", "clocked_rate", "cache_reuse"),
 )
 _COUNT_TIMEOUT = 30
+_MOST_ENDED = 1000  # in one answer
+_TIMELINE_SECONDS = 86400
 _ID = "{id:[0-9]{1,18}}"
 
 
 class RequestRoutes:
     """Shows the operator what each request is doing, and lets them end it."""
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        relay: Relay,
-        history: History,
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, relay: Relay, history: History) -> None:
         self._dispatcher = dispatcher
         self._relay = relay
         self._history = history
@@ -52,20 +55,63 @@ class RequestRoutes:
             Route("GET", "/api/requests", self._list),
             Route("GET", f"/api/requests/{_ID}", self._show),
             Route("POST", f"/api/requests/{_ID}/cancel", self._cancel),
+            Route("GET", "/api/history", self._recent_history),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
+        """List the running requests, then the waiting ones, and the latest `ended` ones."""
+        count = min(whole_number(request, "ended"), _MOST_ENDED)
+        ended = await self._latest_ended(count) if count else []
+        live = sorted(self._relay.exchanges.values(), key=lambda e: e.backend is None)
+        listed = live[: whole_number(request, "limit", len(live))]
         return uncached_json(
-            {"requests": list(map(self._describe, self._relay.exchanges.values()))}
+            {
+                "requests": list(map(self._describe, listed)),
+                "unlisted": len(live) - len(listed),
+                "ended": list(map(_describe_ended, ended)),
+            }
+        )
+
+    async def _latest_ended(self, count: int) -> list[RequestRecord]:
+        """Return requests in the order of their ends. Without the stored history, this run's."""
+        stored: list[RequestRecord] = []
+        with contextlib.suppress(HistoryError):
+            stored = await self._history.db.requests(limit=count)
+        records = {record.id: record for record in (*stored, *self._ended_in_memory())}
+        return sorted(records.values(), key=lambda record: record.at)[-count:]
+
+    def _ended_in_memory(self) -> list[RequestRecord]:
+        return [entry.record for entry in self._history.requests_after(0)]
+
+    async def _recent_history(self, request: web.Request) -> web.Response:
+        """Answer with this run's changes after a number. Without one, earlier runs come first."""
+        history, after = self._history, whole_number(request, "after")
+        earlier, spans = [], []
+        if "after" not in request.query:
+            with contextlib.suppress(HistoryError):  # /api/status tells of it
+                stored = await history.db.requests(limit=REQUESTS_KEPT)
+                earlier = [(0, r) for r in reversed(stored) if r.at < history.started]
+                timeline = await history.db.timeline(time.time() - _TIMELINE_SECONDS)
+                spans = [replace(s, number=0) for s in timeline if s.started < history.started]
+        entries = [*earlier, *history.requests_after(after)][-REQUESTS_KEPT:]
+        return uncached_json(
+            {
+                "latest": history.latest,
+                "requests": [{"number": n} | _describe_ended(record) for n, record in entries],
+                "spans": spans + history.spans_after(after),
+            }
         )
 
     async def _show(self, request: web.Request) -> web.Response:
         request_id = int(request.match_info["id"])
-        ended = (e.record for e in self._history.requests_after(0) if e.record.id == request_id)
+        db = self._history.db
+        ended = (record for record in self._ended_in_memory() if record.id == request_id)
         if exchange := self._relay.exchanges.get(request_id):
             shown = self._describe(exchange)
-        elif record := next(ended, None):
-            shown = describe_ended(record)
+        elif record := next(ended, None) or await from_history(db.request(request_id)):
+            shown = _describe_ended(record)
+            shown["build"] = record.backend and record.backend.build
+            shown["flags"] = record.backend and record.backend.flags
         else:
             raise not_found(f"request {request_id} is not known")
         shown["capture"] = None
@@ -126,7 +172,22 @@ class RequestRoutes:
         }
 
 
-def describe_ended(record: RequestRecord) -> dict[str, Any]:
+def whole_number(request: web.Request, name: str, default: int = 0) -> int:
+    """Return a parameter of the query, or raise a 400."""
+    if not re.fullmatch(r"[0-9]{1,18}", text := request.query.get(name, str(default))):
+        raise bad_request(f"`{name}` must be a whole number, 0 or more")
+    return int(text)
+
+
+async def from_history(query: Awaitable[T]) -> T:
+    """Return the stored history's answer, or raise a 503 that says why there is none."""
+    try:
+        return await query
+    except HistoryError as error:
+        raise ApiError(503, "unavailable_error", str(error)) from None
+
+
+def _describe_ended(record: RequestRecord) -> dict[str, Any]:
     return {
         "id": record.id,
         "at": record.at,

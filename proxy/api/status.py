@@ -1,6 +1,5 @@
 """What can be read under /api. Readers poll, so nothing is kept or queued for any of them."""
 
-import re
 import shlex
 import time
 from collections.abc import Callable
@@ -11,15 +10,16 @@ from aiohttp import web
 
 from proxy.api.holds import HoldRoutes
 from proxy.api.relay import Relay
-from proxy.api.requests import describe_ended
+from proxy.api.requests import from_history, whole_number
 from proxy.api.responses import Route, uncached_json
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Model
-from proxy.errors import bad_request
 from proxy.gpu.card import CardReading
 from proxy.gpu.sampler import Sampler
 from proxy.kv.manager import KvManager
+from proxy.llama.flags import split_options
 from proxy.observe.history import History
+from proxy.observe.history_file import SetupSpeeds
 from proxy.observe.logs import LINES_KEPT, PROXY, LogBuffer
 from proxy.records import Usage
 from proxy.scheduler.view import BackendView, ModelState, ModelView, View
@@ -57,7 +57,7 @@ class StatusRoutes:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/api/status", self._status),
-            Route("GET", "/api/history", self._recent_history),
+            Route("GET", "/api/speeds", self._speeds),
             Route("GET", "/api/logs", self._log_lines),
         ]
 
@@ -72,11 +72,13 @@ class StatusRoutes:
                 "now": time.time(),
                 "started": self._history.started,
                 "config_problem": self._config_problem(),
+                "history_problem": self._history.db.problem,
+                "replying": sum(backend.replies for backend in view.backends.values()),
                 "cards": [self._card(card, owners.get(card, [])) for card in cards],
                 "models": [
                     self._model(m, view.models[m.name], rates) for m in catalog.models.values()
                 ],
-                "holds": self._holds.describe(),
+                "holds": self._holds.describe(view),
                 "waiting": [model.wait for model in view.models.values() if model.wait],
             }
         )
@@ -150,21 +152,20 @@ class StatusRoutes:
             ),
         }
 
-    async def _recent_history(self, request: web.Request) -> web.Response:
-        history, after = self._history, _after(request)
-        return uncached_json(
-            {
-                "latest": history.latest,
-                "requests": [
-                    {"number": entry.number} | describe_ended(entry.record)
-                    for entry in history.requests_after(after)
-                ],
-                "spans": history.spans_after(after),
-            }
-        )
+    async def _speeds(self, request: web.Request) -> web.Response:
+        """Answer with the median speeds of each setup: a model's group, build and flags."""
+        db, name = self._history.db, request.query.get("model")
+        known = await from_history(db.models())
+        if name is None or name in known:  # it need not be configured any more
+            names = [name]
+        else:
+            names = [*dict.fromkeys(t.model.name for t in self._catalog().resolve(name))]
+        setups = [setup for name in names for setup in await from_history(db.speeds(name))]
+        described = [_describe_setup(setup, setups[:n]) for n, setup in enumerate(setups)]
+        return uncached_json({"models": known, "setups": described})
 
     async def _log_lines(self, request: web.Request) -> web.Response:
-        logs, after = self._logs, _after(request)
+        logs, after = self._logs, whole_number(request, "after")
         if "model" in request.query:
             sources = {t.model.name for t in self._catalog().resolve(request.query["model"])}
             lines = sorted(line for source in sources for line in logs.after(after, source))
@@ -193,7 +194,36 @@ def _owners_by_card(view: View) -> dict[str, list[dict[str, str]]]:
     return owners
 
 
-def _after(request: web.Request) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text := request.query.get("after", "0")):
-        raise bad_request("`after` must be the `latest` of an earlier answer")
-    return int(text)
+def _describe_setup(setup: SetupSpeeds, earlier: list[SetupSpeeds]) -> dict[str, Any]:
+    """Compare it with the model's previous setup: on the same group, if there is one."""
+    same_model = [other for other in earlier if other.model == setup.model]
+    comparable = [other for other in same_model if other.group == setup.group] or same_model
+    return asdict(setup) | {
+        "by_depth": [{"depth": depth, **asdict(m)} for depth, m in setup.by_depth.items()],
+        "changes": _changes(comparable[-1], setup) if comparable else [],
+    }
+
+
+def _changes(old: SetupSpeeds, new: SetupSpeeds) -> list[str]:
+    """Return what differs, as in "-ub 512 → 1024" or "added --no-mmap"."""
+    before, after = _settings(old), _settings(new)
+    changes = []
+    for name in before | after:
+        if name not in before:
+            changes.append(f"added {name} {after[name]}".strip())
+        elif name not in after:
+            changes.append(f"removed {name} {before[name]}".strip())
+        elif before[name] != after[name]:
+            changes.append(f"{name} {before[name] or 'none'} → {after[name] or 'none'}")
+    return changes
+
+
+def _settings(setup: SetupSpeeds) -> dict[str, str]:
+    values = {"build": [setup.build], "group": [setup.group]}
+    try:
+        words = shlex.split(setup.flags)
+    except ValueError:  # a remote model's url is not quoted
+        words = [setup.flags]
+    for option in split_options(words):
+        values.setdefault(option.flag or "program", []).extend(option.values)
+    return {name: " ".join(given) for name, given in values.items()}

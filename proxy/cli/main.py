@@ -3,21 +3,28 @@
 import argparse
 import importlib
 import io
+import pkgutil
 import signal
 import sys
 from typing import NoReturn
 
+from proxy.cli.terminal import printable
 from proxy.errors import DealerError
 
-# Command, its module, its summary. Only the chosen module is imported, so commands start fast.
+# Command, what implements it, its summary. Only the chosen one is imported, so commands start fast.
 COMMANDS = {
     "serve": ("serve", "run the proxy"),
     "check": ("check", "validate a configuration and show each model's cards and command"),
     "demo": ("demo", "serve three small models on the CPU"),
-    "status": ("status", "show a running proxy's cards, models and queue"),
-    "load": ("load", "load a model"),
-    "unload": ("unload", "unload a model, or all of them"),
+    "status": ("status", "show a running proxy's cards, models, holds and queue"),
+    "requests": ("requests:Requests", "list running, waiting and recent requests, or show one"),
+    "cancel": ("requests:Cancel", "end a request"),
+    "history": ("requests:History", "show speeds by build and flags, across restarts"),
     "logs": ("logs", "print the proxy's log or a model's"),
+    "load": ("control:Load", "load a model"),
+    "unload": ("control:Unload", "unload a model, or all of them"),
+    "hold": ("control:Hold", "keep cards free for another program"),
+    "release": ("control:Release", "give held cards back to the models"),
     "try": ("try_", "run a model with other flags for a while"),
     "client": ("client", "print the set-up for opencode, claude, codex or open-webui"),
     "opencode": ("opencode", "print an opencode.json for these models"),
@@ -36,12 +43,12 @@ def main() -> NoReturn:
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (module_name, summary) in COMMANDS.items():
+    for name, (place, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if sys.argv[1:2] == [name]:
-            module = importlib.import_module(f"proxy.cli.{module_name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            chosen = pkgutil.resolve_name(f"proxy.cli.{place}")
+            chosen.add_arguments(command)
+            command.set_defaults(run=chosen.run)
     args = parser.parse_args()
     if args.version:
         print(importlib.import_module("importlib.metadata").version("llama-dealer"))
@@ -52,7 +59,7 @@ def main() -> NoReturn:
     try:
         sys.exit(args.run(args))
     except DealerError as error:
-        sys.exit(f"llama-dealer: {error}")
+        sys.exit(printable(f"llama-dealer: {error}"))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:

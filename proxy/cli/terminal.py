@@ -1,27 +1,42 @@
-"""How the commands that talk to a running proxy print."""
+"""How commands print what the proxy has told them."""
 
-import argparse
 import json
 import re
+import sys
+import time
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def add_json_option(parser: argparse.ArgumentParser, what: str) -> None:
-    parser.add_argument("--json", action="store_true", help=f"print {what}")
+def printable(text: str) -> str:
+    """Return text without control characters: a log or a prompt must not steer the terminal."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", _COLOUR.sub("", text))
+
+
+def say(text: str) -> None:
+    """Print a command's result."""
+    print(printable(text), flush=True)
+
+
+def remark(text: str) -> None:
+    """Print something that is no part of the result, to standard error."""
+    print(printable(f"llama-dealer: {text}"), file=sys.stderr)
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
-def harmless(text: str) -> str:
-    """A backend's log can quote a prompt, which must not get to steer the terminal."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", _COLOUR.sub("", text))
+def date_and_time(at: float) -> str:
+    return time.strftime("%F %T", time.localtime(at))
 
 
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+def short_time(at: float) -> str:
+    """Return the time of day, or for another day its date and minute."""
+    then = time.localtime(at)
+    return time.strftime("%T" if then[:3] == time.localtime()[:3] else "%F %H:%M", then)
+
+
+def hold_end(until: float | None) -> str:
+    return f"until {short_time(until)}" if until else "until released"

@@ -4,7 +4,7 @@ import http.client
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from proxy.config.values import Address, items
-from proxy.errors import ApiError, DealerError
+from proxy.errors import ApiError, DealerError, SettingError
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT = 30
@@ -24,7 +24,7 @@ class NotRunning(DealerError):
 
 @dataclass(frozen=True)
 class ProxyClient:
-    """Its calls block. They raise NotRunning, ApiError for a refusal, or else DealerError."""
+    """Calls one proxy, blocking. Raises NotRunning, ApiError for a refusal, or DealerError."""
 
     url: str
     key: str | None = field(default=None, repr=False)
@@ -33,36 +33,21 @@ class ProxyClient:
     def find(
         cls, config: Path | None, url: str | None = None, key: str | None = None
     ) -> "ProxyClient":
-        """What is given wins over the environment, and that over the configuration."""
-        url = url or os.environ.get("DEALER_URL")
-        url = url and _root(url)
-        key = (key or os.environ.get("DEALER_API_KEY") or "").strip() or None
-        if url and key:
-            return cls(url, key)
-        try:
-            own_url, own_key = _configured(config)
-        except DealerError:
-            if url:
-                return cls(url)
-            raise
-        url = url or own_url
-        # The configuration's key is for its own proxy, and must not travel to another address.
-        is_own = own_url in (url, url.replace("//localhost:", "//127.0.0.1:"))
-        return cls(url, key or (own_key if is_own else None))
+        return find_proxy(os.environ, config, url, key)
 
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     def call(self, path: str, body: object = None) -> Any:
-        """A GET, or with a body a POST. Returns the JSON of the answer."""
+        """Send a GET, or a POST if there is a body, and return the JSON of the answer."""
         with self.open(path, body) as response:
             return self._parse(response.read())
 
     def stream(
         self, path: str, body: object = None, timeout: float | None = _TIMEOUT
     ) -> Iterator[Any]:
-        """The JSON value on each line of the answer, as it arrives. Blank lines are skipped."""
+        """Yield the JSON value on each line of the answer, as it arrives."""
         with self.open(path, body, timeout) as response:
             pending = b""
             # Unlike readline, read1 tells a broken answer from a complete one.
@@ -76,7 +61,7 @@ class ProxyClient:
     def open(
         self, path: str, body: object = None, timeout: float | None = _TIMEOUT
     ) -> Iterator[http.client.HTTPResponse]:
-        """An unread 2xx answer; leaving the block hangs up. `timeout` is the longest silence."""
+        """Yield an unread 2xx answer, and hang up afterwards. `timeout` is the longest silence."""
         parts = urlsplit(self.url)
         kind = (
             http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -87,7 +72,7 @@ class ProxyClient:
             method, data = "POST", json.dumps(body).encode()
             headers["Content-Type"] = b"application/json"
         with closing(kind(parts.netloc, timeout=timeout)) as connection:
-            with self._explaining():
+            with self._explained_failures():
                 try:
                     connection.request(method, parts.path + path, data, headers)
                 except ValueError:  # its message would repeat the key
@@ -102,7 +87,7 @@ class ProxyClient:
                     raise DealerError(f"lost the connection to {self.url}") from error
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explained_failures(self) -> Iterator[None]:
         try:
             yield
         except ConnectionRefusedError:
@@ -113,7 +98,7 @@ class ProxyClient:
         except OSError as error:
             raise DealerError(f"cannot reach {self.url}: {error.strerror or error}") from None
         except http.client.HTTPException:
-            raise self._stranger() from None
+            raise self._not_a_proxy() from None
 
     def _refusal(self, response: http.client.HTTPResponse) -> DealerError:
         if response.getheader("Server") == "llama.cpp":  # it has the same port and error shape
@@ -132,14 +117,35 @@ class ProxyClient:
         try:
             return json.loads(data)
         except ValueError:
-            raise self._stranger() from None
+            raise self._not_a_proxy() from None
 
-    def _stranger(self) -> DealerError:
+    def _not_a_proxy(self) -> DealerError:
         return DealerError(f"what listens at {self.url} does not answer like a llama-dealer")
 
 
-def _root(url: str) -> str:
-    """Takes an address as people have it at hand: bare, or copied from a client or a browser."""
+def find_proxy(
+    env: Mapping[str, str], config: Path | None, url: str | None = None, key: str | None = None
+) -> ProxyClient:
+    """Return a client. What is given wins over the environment, and that over the configuration."""
+    url = url or env.get("DEALER_URL")
+    url = url and root_url(url)
+    key = (key or env.get("DEALER_API_KEY") or "").strip() or None
+    if url and key:
+        return ProxyClient(url, key)
+    try:
+        own_url, own_key = _configured(env, config)
+    except DealerError:
+        if url:
+            return ProxyClient(url)
+        raise
+    url = url or own_url
+    # The configuration's key is for its own proxy, and must not travel to another address.
+    is_own = own_url in (url, url.replace("//localhost:", "//127.0.0.1:"))
+    return ProxyClient(url, key or (own_key if is_own else None))
+
+
+def root_url(url: str) -> str:
+    """Return the proxy's URL from an address that is bare, or copied from a client or a browser."""
     # A lone port means this machine, as in `listen`. The resolver would make an IP address of it.
     url = re.sub(r"^:?(?=\d+(?:/|$))", "127.0.0.1:", url.strip())
     try:
@@ -153,42 +159,40 @@ def _root(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-def _configured(config: Path | None) -> tuple[str, str | None]:
-    """The address and key that a proxy started with this file, in this environment, would have."""
-    given = {name: os.environ.get(f"DEALER_{name.upper()}") for name in ("listen", "api_keys")}
+def _configured(env: Mapping[str, str], config: Path | None) -> tuple[str, str | None]:
+    """Return the address and key of a proxy started with this file, in this environment."""
+    given = {name: env.get(f"DEALER_{name.upper()}") for name in ("listen", "api_keys")}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value}
-    if config and len(settings) < len(given):
-        settings = _read(config, given.keys() - settings.keys()) | settings
-    if not settings:
-        return DEFAULT_URL, None
-
+    if config and (missing := [name for name in given if name not in settings]):
+        settings |= _read_settings(env, config, missing)
     try:
         address = Address.parse(str(settings.get("listen") or DEFAULT_URL.removeprefix("http://")))
-        keys = items(settings.get("api_keys") or [])
-        if not all(key and isinstance(key, str) for key in keys):
-            raise ValueError
-    except ValueError:  # its message may repeat a key
+        return address.url, _strongest_key(items(settings.get("api_keys") or []))
+    except (ValueError, TypeError):  # its message may repeat a key
         raise DealerError("listen or api_keys is malformed; see `llama-dealer check`") from None
-    return address.url, next(iter(keys), None)
 
 
-def _read(config: Path, names: set[str]) -> dict[str, Any]:
-    """Only these keys: a mistake elsewhere in the file must not hide the proxy that is running."""
-    import yaml
+def _strongest_key(entries: list[Any]) -> str | None:
+    """Return the first admin key, or else the first key. Raises ValueError."""
+    named = [entry if isinstance(entry, dict) else {"key": entry} for entry in entries]
+    keys = [entry.get("key") for entry in sorted(named, key=lambda e: e.get("role") == "use")]
+    if not all(key and isinstance(key, str) for key in keys):
+        raise ValueError
+    return next(iter(keys), None)
 
-    from proxy.config.shell import expand_text
+
+def _read_settings(env: Mapping[str, str], config: Path, names: list[str]) -> dict[str, Any]:
+    """Read only these keys, so that a mistake elsewhere in the file hides no running proxy."""
+    import yaml  # only here, since it adds to the start of every command
+
+    from proxy.config.document import Document
 
     try:
-        data = yaml.load(config.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        return {
-            name: [*map(expand_text, value)] if isinstance(value, list) else expand_text(value)
-            for name in names
-            if (value := data.get(name)) not in (None, "", "~", "null")
-        }
+        return dict(Document(config.read_text("utf-8-sig"), env).read(only=names))
     except OSError as error:
         cause = error.strerror
-    except ValueError as error:
+    except SettingError as error:
         cause = str(error)
-    except (yaml.YAMLError, AttributeError, TypeError):
+    except (yaml.YAMLError, ValueError, TypeError):
         cause = "it is malformed (see `llama-dealer check`)"
     raise DealerError(f"cannot read the proxy's address and key from {config}: {cause}; use --url")

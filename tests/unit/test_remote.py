@@ -1,4 +1,3 @@
-import os
 import socket
 import subprocess
 import sys
@@ -7,14 +6,8 @@ import threading
 import pytest
 
 from proxy.errors import ApiError, DealerError
-from proxy.tools.proxy_client import NotRunning, ProxyClient
+from proxy.tools.proxy_client import NotRunning, ProxyClient, find_proxy
 from tests.support.dealer import free_port
-
-
-@pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("DEALER_")]:
-        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -37,71 +30,74 @@ def answering(answer):
     return ProxyClient(f"http://127.0.0.1:{server.getsockname()[1]}")
 
 
-def test_options_win_over_the_environment_and_that_over_the_file(config, monkeypatch):
-    assert ProxyClient.find(None) == ProxyClient("http://127.0.0.1:8080")
-    assert ProxyClient.find(config) == ProxyClient("http://127.0.0.1:9000", "first")
-    monkeypatch.setenv("DEALER_LISTEN", "[::]:9001")
-    monkeypatch.setenv("DEALER_API_KEYS", "a,b")
-    assert (
-        ProxyClient.find(config) == ProxyClient.find(None) == ProxyClient("http://[::1]:9001", "a")
-    )
-    monkeypatch.setenv("DEALER_URL", "http://box:1")
-    monkeypatch.setenv("DEALER_API_KEY", "c")
-    assert ProxyClient.find(config) == ProxyClient("http://box:1", "c")
-    assert ProxyClient.find(config, "http://box:2", "d") == ProxyClient("http://box:2", "d")
+def test_options_win_over_the_environment_and_that_over_the_file(config):
+    assert find_proxy({}, None) == ProxyClient("http://127.0.0.1:8080")
+    assert find_proxy({}, config) == ProxyClient("http://127.0.0.1:9000", "first")
+    env = {"DEALER_LISTEN": "[::]:9001", "DEALER_API_KEYS": "a,b"}
+    assert find_proxy(env, config) == find_proxy(env, None) == ProxyClient("http://[::1]:9001", "a")
+    env |= {"DEALER_URL": "http://box:1", "DEALER_API_KEY": "c"}
+    assert find_proxy(env, config) == ProxyClient("http://box:1", "c")
+    assert find_proxy(env, config, "http://box:2", "d") == ProxyClient("http://box:2", "d")
+
+
+def test_an_admin_key_is_preferred_to_a_guests(config):
+    guest = "api_keys:\n  - {name: guest, key: g, role: use}\n"
+    config.write_text(guest)
+    assert find_proxy({}, config).key == "g"
+    config.write_text(guest + '  - {name: me, key: "${MINE}"}\n  - plain\n')
+    assert find_proxy({"MINE": "m"}, config).key == "m"
+    assert find_proxy({"DEALER_API_KEYS": '[{"key": "g", "role": "use"}, "p"]'}, None).key == "p"
 
 
 def test_the_files_key_goes_to_its_own_address_only(config):
-    assert ProxyClient.find(config, "localhost:9000").key == "first"
-    assert ProxyClient.find(config, "localhost:9001").key is None
-    assert ProxyClient.find(config, "box:9000").key is None
+    assert find_proxy({}, config, "localhost:9000").key == "first"
+    assert find_proxy({}, config, "localhost:9001").key is None
+    assert find_proxy({}, config, "box:9000").key is None
 
 
 @pytest.mark.parametrize("url", ["box:1", "http://box:1/", "http://box:1/v1", " box:1/ui "])
 def test_an_address_as_people_paste_it(url):
-    assert ProxyClient.find(None, url).url == "http://box:1"
+    assert find_proxy({}, None, url).url == "http://box:1"
 
 
 @pytest.mark.parametrize("url", ["9000", ":9000", "9000/v1"])
 def test_a_lone_port_is_on_this_machine(url):
-    assert ProxyClient.find(None, url).url == "http://127.0.0.1:9000"
+    assert find_proxy({}, None, url).url == "http://127.0.0.1:9000"
 
 
 def test_the_address_is_read_without_the_slow_imports(config):
     code = (
-        "import pathlib, sys; from proxy.cli import load, logs, status, unload, connect;"
-        "print(connect.ProxyClient.find(pathlib.Path(sys.argv[1])).key,"
+        "import pathlib, sys; from proxy.cli import connect, control, logs, requests, status;"
+        "print(connect.find_proxy({}, pathlib.Path(sys.argv[1])).key,"
         "sys.modules.keys() & {'pydantic', 'aiohttp'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, config]) == b"first set()\n"
 
 
 @pytest.mark.parametrize("keys", ['["hunter2"', '["hunter2", 5]', '["hunter2", ""]'])
-def test_malformed_keys_are_refused_without_repeating_them(keys, monkeypatch):
-    monkeypatch.setenv("DEALER_API_KEYS", keys)
+def test_malformed_keys_are_refused_without_repeating_them(keys):
     with pytest.raises(DealerError, match=r"^listen or api_keys is malformed; see [^;]*check`$"):
-        ProxyClient.find(None)
+        find_proxy({"DEALER_API_KEYS": keys}, None)
 
 
 @pytest.mark.parametrize("url", ["ftp://box", "box:port", "http://", "http://me:hunter2@box"])
 def test_a_bad_address_is_refused_without_repeating_it(url):
     with pytest.raises(DealerError, match="write the proxy's URL like") as caught:
-        ProxyClient.find(None, url)
+        find_proxy({}, None, url)
     assert "hunter2" not in str(caught.value)
 
 
-def test_mistakes_elsewhere_in_the_file_do_not_hide_the_proxy(config, monkeypatch):
-    monkeypatch.setenv("MY_KEY", "007")
+def test_mistakes_elsewhere_in_the_file_do_not_hide_the_proxy(config):
     text = "listen: 9000\r\napi_keys: ${MY_KEY}\r\nmodles:\r\n  a:\r\n    url: ${NOT_SET}\r\n"
     config.write_text(text, "utf-8-sig")
-    assert ProxyClient.find(config) == ProxyClient("http://127.0.0.1:9000", "007")
+    assert find_proxy({"MY_KEY": "007"}, config) == ProxyClient("http://127.0.0.1:9000", "007")
 
 
 def test_an_unreadable_file_matters_only_without_a_url(config):
     config.write_text("listen: [")
     with pytest.raises(DealerError, match=r"malformed.*use --url"):
-        ProxyClient.find(config)
-    assert ProxyClient.find(config, "box:1") == ProxyClient("http://box:1")
+        find_proxy({}, config)
+    assert find_proxy({}, config, "box:1") == ProxyClient("http://box:1")
 
 
 def test_nothing_listening_is_told_from_other_failures():

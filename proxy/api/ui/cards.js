@@ -1,7 +1,7 @@
-// The cards: who holds each, its sensors and its timeline.
+// The cards: who has each, its sensors and its timeline, and the holds on them.
 
 import { colourOf, swatch } from "./colours.js";
-import { byId, h, meter, update } from "./dom.js";
+import { actionButton, byId, h, meter, shortName, update } from "./dom.js";
 import { clock, duration, gibibytes, percent, whole } from "./format.js";
 
 const WINDOWS = [60, 120, 300, 900, 3600, 4 * 3600, 86400];
@@ -13,16 +13,23 @@ const STOP_REASONS = {
   reload: "unloaded for a new configuration",
   crash: "crashed",
   load_failed: "failed to load",
+  shutdown: "stopped with the proxy",
 };
 
 let drawn = null;
 
-export function showCards({ cards, now, started }, { spans, latest }) {
+/** `launch` alone would not do, since it starts again with each run of the proxy. */
+export const spanKey = (span) => `${span.started} ${span.launch}`;
+
+export function showCards({ cards, holds, now, started }, { spans, latest }) {
+  update(byId("holds"), holds.map(holdLine));
+  byId("hold").hidden = !cards.length;
   if (!cards.length) {
     drawn = null;
     return update(byId("card-rows"), h("p.empty", null, "No model claims a card."));
   }
-  const fitting = WINDOWS.find((length) => length >= now - started) ?? WINDOWS.at(-1);
+  const [oldest] = spans.values();
+  const fitting = WINDOWS.find((length) => length >= now - Math.min(started, oldest?.started ?? now)) ?? WINDOWS.at(-1);
   const length = Number(byId("window").value) || fitting;
   const hasSensors = cards.some((card) => sensors(card).some(Boolean));
   // A day's timeline has thousands of bars, and moves by a pixel only every minute or so.
@@ -39,19 +46,30 @@ export function showCards({ cards, now, started }, { spans, latest }) {
       h("span.sensors", { hidden: !hasSensors }, sensors(card).map((text) => h("span", null, text))),
       track(card.name, recent, now, length, stamp),
     );
-  const ticks = [`${duration(length)} ago`, `${duration(length / 2)} ago`, "now"];
+  const ticks = [ago(length), ago(length / 2), "now"];
   const axis = h("div.axis.dim", { "aria-hidden": "true" }, ticks.map((tick) => h("span", null, tick)));
   update(byId("card-rows"), cards.map(row), axis);
 }
 
-function owner({ model, state }) {
+/** Unlike `duration`, this does not round: half of five minutes is 2.5 min. */
+function ago(seconds) {
+  if (seconds < 120) return `${seconds} s ago`;
+  return seconds < 7200 ? `${seconds / 60} min ago` : `${seconds / 3600} h ago`;
+}
+
+function holdLine({ id, cards, until, cause }) {
   return h(
-    "span.owner",
-    { title: model },
-    swatch(model),
-    h("bdi", null, model),
-    state !== "loaded" && h("span.dim", null, state),
+    "li",
+    { "data-key": id },
+    h("b", null, `Hold ${id}`),
+    h("span", null, `${cards.join(", ")} until ${until ? clock(until) : "released"}`),
+    h("span.warn", null, cause && `not free yet: ${cause}`),
+    actionButton("release", id, "Release", `Release hold ${id}`),
   );
+}
+
+function owner({ model, state }) {
+  return h("span.owner", { title: model }, swatch(model), shortName(model), state !== "loaded" && h("span.dim", null, state));
 }
 
 function sensors({ vram_used: used, vram_total: total, busy, watts, celsius }) {
@@ -83,8 +101,9 @@ function bar(span, lane, now, length) {
   const start = Math.max(span.started, now - length);
   const end = span.stopped ?? now;
   const share = (seconds, of) => `${(100 * Math.max(0, seconds / of || 0)).toFixed(2)}%`;
+  const isHold = span.kind === "hold";
   const style = [
-    colourOf(span.model),
+    isHold ? "--colour:var(--line)" : colourOf(span.model),
     `--lane:${lane}`,
     `--loading:${share((span.loaded ?? end) - start, end - start)}`,
     `right:${share(now - end, length)}`,
@@ -92,14 +111,14 @@ function bar(span, lane, now, length) {
   ];
   const story = [
     `${span.model} from ${clock(span.started)}`,
-    span.loaded && `loaded in ${duration(span.loaded - span.started)}`,
-    span.stopped && `${STOP_REASONS[span.stop_reason] ?? "stopped"} at ${clock(span.stopped)}`,
+    span.loaded && !isHold && `loaded in ${duration(span.loaded - span.started)}`,
+    span.stopped && `${isHold ? "released" : (STOP_REASONS[span.stop_reason] ?? "stopped")} at ${clock(span.stopped)}`,
   ];
   const attributes = {
-    "data-key": span.launch,
+    "data-key": spanKey(span),
     class: ["crash", "load_failed"].includes(span.stop_reason) && "broken",
     style: style.join(";"),
     title: story.filter(Boolean).join(", "),
   };
-  return h("div.bar", attributes, end - start > length / 30 && h("bdi", null, span.model));
+  return h("div.bar", attributes, end - start > length / 30 && shortName(span.model));
 }

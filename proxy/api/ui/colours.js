@@ -3,14 +3,16 @@
 import { h } from "./dom.js";
 
 const HUES = [255, 65, 160, 325, 205, 25, 115, 290];
-const hues = new Map();
+const colours = new Map();
+
+export const nthColour = (n) => `--hue:${HUES[n % HUES.length]}`;
 
 export function colourOf(model) {
-  if (!hues.has(model)) hues.set(model, HUES[hues.size % HUES.length]);
-  return `--hue:${hues.get(model)}`;
+  if (!colours.has(model)) colours.set(model, nthColour(colours.size));
+  return colours.get(model);
 }
 
 /** Grey for a model that has not been on the timeline. */
 export function swatch(model) {
-  return h("i.swatch", hues.has(model) ? { style: colourOf(model) } : { class: "off" });
+  return h("i.swatch", colours.has(model) ? { style: colourOf(model) } : { class: "off" });
 }

@@ -1,11 +1,14 @@
 // Building and updating elements. Strings only ever become text nodes or attribute values.
 
+const SVG_TAGS = ["svg", "g", "line", "circle", "text", "title"];
+const NAME_ENDING = 10; // characters
+
 export const byId = (id) => document.getElementById(id);
 
 /** `h("td.number.dim", {title}, children...)`. Null and false attributes and children are left out. */
 export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = document.createElement(tag);
+  const element = SVG_TAGS.includes(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (isGiven(value)) setAttribute(element, name, value);
   }
@@ -43,7 +46,7 @@ export function update(parent, ...children) {
  * A table from `[{title, kind, hint, cell}]`. A column in which no row has anything is left out.
  * A row's cause, if it has one, gets the full width below it.
  */
-export function table(columns, rows, attributesOf, causeOf) {
+export function table(columns, rows, attributesOf, causeOf = () => null) {
   const cells = rows.map((row) => columns.map((column) => column.cell(row)));
   const shown = columns.map((_, n) => cells.some((row) => isGiven(row[n])));
   const heads = columns.map(
@@ -60,6 +63,20 @@ export function table(columns, rows, attributesOf, causeOf) {
     return [h("tr", attributes, own), below && h("tr.cause", { "data-key": key }, below)];
   });
   return h("table", null, h("thead", null, h("tr", null, heads)), h("tbody", null, lines));
+}
+
+export const numberColumn = (title, hint, cell) => ({ title, hint, cell, kind: "number" });
+
+/** A button for one of the actions in actions.js. */
+export function actionButton(action, subject, label, description, attributes) {
+  return h("button", { "data-action": action, "data-subject": subject, "aria-label": description, ...attributes }, label);
+}
+
+/** A name that gives up its middle when there is no room, since quantisations differ at the end. */
+export function shortName(name) {
+  const characters = [...name];
+  const ending = characters.splice(-NAME_ENDING).join("");
+  return h("bdi.short", null, h("span", null, characters.join("")), h("span", null, ending));
 }
 
 export function meter(fraction, label) {

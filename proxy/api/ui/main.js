@@ -2,21 +2,25 @@
 
 import { press } from "./actions.js";
 import { Refusal, hasKey, read, setKey } from "./api.js";
-import { showCards } from "./cards.js";
+import { showCards, spanKey } from "./cards.js";
 import { colourOf } from "./colours.js";
 import { byId, h, update } from "./dom.js";
 import { clock, rate } from "./format.js";
 import { followLog, offerSources, restartLog } from "./log.js";
-import { repliesOf, showModels, showWaiting, speedOf } from "./models.js";
-import { showRequests } from "./requests.js";
+import { showModels } from "./models.js";
+import { closeRequest, followRequest } from "./request.js";
+import { showEnded, showInFlight } from "./requests.js";
+import { followSpeeds, outdateSpeeds, showSpeeds } from "./speeds.js";
 
 const PAUSE_MS = 1000;
 const REQUESTS_SHOWN = 100;
+const IN_FLIGHT_SHOWN = 50;
 const SPANS_KEPT = 1000;
 const main = document.querySelector("main");
 
 let status = null;
-let past = null; // of the run of the proxy that `status` is from
+let inFlight = null;
+let past = null; // read afresh whenever the proxy has restarted
 let heardAt = null;
 let isWanted = false; // another round, at once
 let wake = () => {};
@@ -27,51 +31,58 @@ function refresh() {
 }
 
 async function poll() {
-  const fresh = await read("status");
+  const [fresh, requests] = await Promise.all([read("status"), read("requests", { limit: IN_FLIGHT_SHOWN })]);
   if (fresh.started !== status?.started) {
     past = { latest: null, requests: [], spans: new Map() };
     restartLog();
+    closeRequest();
   }
-  status = fresh;
+  [status, inFlight] = [fresh, requests];
   main.hidden = false;
   offerSources(status.models);
-  const history = await read("history", { after: past.latest ?? 0 });
+  // Without `after`, the answer includes the proxy's earlier runs.
+  const history = await read("history", past.latest === null ? {} : { after: past.latest });
   if (history.latest !== past.latest) note(history);
   show();
-  await followLog();
+  await Promise.all([followLog(), followRequest(inFlight.requests), followSpeeds()]);
 }
 
 function note({ latest, requests, spans }) {
-  for (const span of spans) past.spans.set(span.launch, span);
-  const ordered = [...past.spans.values()].sort((a, b) => a.launch - b.launch);
+  for (const span of spans) past.spans.set(spanKey(span), span);
+  const ordered = [...past.spans.values()].sort((a, b) => a.started - b.started);
   const kept = ordered.filter((span, n) => !span.stopped || n >= ordered.length - SPANS_KEPT);
-  past.spans = new Map(kept.map((span) => [span.launch, span]));
-  for (const span of kept) if (span.cards.length) colourOf(span.model);
+  past.spans = new Map(kept.map((span) => [spanKey(span), span]));
+  for (const span of kept) if (span.cards.length && span.kind !== "hold") colourOf(span.model);
   past.requests = [...past.requests, ...requests].slice(-REQUESTS_SHOWN);
-  if (requests.length || past.latest === null) showRequests(past.requests);
+  if (requests.length || past.latest === null) {
+    showEnded(past.requests);
+    outdateSpeeds();
+  }
   past.latest = latest;
 }
 
 function show() {
-  const { models, waiting, config_problem: problem } = status;
+  const { models, waiting, replying, config_problem: problem } = status;
   const sum = (items, amountOf) => items.reduce((total, item) => total + amountOf(item), 0);
-  const figure = (value, label) => h("span", null, h("b", null, `${value}`), ` ${label}`);
+  const total = (value, label) => h("span", null, h("b", null, `${value}`), ` ${label}`);
+  const speed = sum(inFlight.requests, (request) => request.tokens_per_second);
   update(
     byId("summary"),
-    figure(sum(models, (model) => model.state === "loaded"), "loaded"),
-    figure(sum(models, repliesOf), "replying"),
-    figure(sum(waiting, (wait) => wait.requests), "waiting"),
-    sum(models, speedOf) > 0 && figure(rate(sum(models, speedOf)), "tok/s"),
+    total(sum(models, (model) => model.state === "loaded"), "loaded"),
+    total(replying, "replying"),
+    total(sum(waiting, (wait) => wait.requests), "waiting"),
+    speed > 0 && total(rate(speed), "tok/s"),
   );
+  update(byId("history-problem"), status.history_problem);
   byId("config-problem").hidden = !problem;
   update(byId("config-problem").querySelector("pre"), problem);
   showCards(status, past);
   showModels(status);
-  showWaiting(status);
+  showInFlight(inFlight, waiting);
 }
 
 function showConnection(error) {
-  const needsKey = error instanceof Refusal && error.status === 401;
+  const needsKey = error instanceof Refusal && (error.status === 401 || (error.status === 403 && hasKey()));
   const [state, label] = !error ? ["live", "Live"] : needsKey ? ["locked", "Key needed"] : ["lost", "Not connected"];
   document.body.dataset.connection = state;
   document.title = error ? `${label} · llama-dealer` : "llama-dealer";
@@ -83,31 +94,39 @@ function showConnection(error) {
   update(byId("lost"), `${cause} Trying again.${heardAt ? ` This is how things stood at ${clock(heardAt)}.` : ""}`);
   byId("lost").hidden = state !== "lost";
 
+  if (needsKey) askForKey(error);
   byId("sign-in").hidden = !needsKey;
-  if (needsKey) {
-    update(byId("key-problem"), hasKey() && "The proxy refused that key.");
+  byId("forget").hidden = !hasKey();
+}
+
+function askForKey(refusal) {
+  if (hasKey()) {
+    update(byId("key-problem"), refusal.status === 401 ? "The proxy refused that key." : `Refused: ${refusal.message}.`);
     setKey(null);
-    main.hidden = true;
-    update(byId("summary"));
+  }
+  main.hidden = true;
+  update(byId("summary"));
+  closeRequest();
+  if (byId("sign-in").hidden) {
+    byId("sign-in").hidden = false;
     byId("key").select();
   }
-  byId("forget").hidden = !hasKey();
-  return needsKey;
 }
 
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   setKey(byId("key").value.trim(), byId("remember").checked);
   byId("key").value = "";
+  update(byId("key-problem"));
   refresh();
 };
 byId("forget").onclick = () => {
   setKey(null);
   location.reload();
 };
-byId("model-list").onclick = async ({ target }) => {
+main.onclick = async ({ target }) => {
   if (!target.dataset.action || target.hasAttribute("aria-disabled")) return;
-  await press({ ...target.dataset });
+  await press(target);
   refresh();
 };
 byId("filter").oninput = () => showModels(status);
@@ -116,8 +135,13 @@ byId("source").onchange = () => {
   restartLog();
   refresh();
 };
+byId("speed-measure").onchange = showSpeeds;
+byId("speed-model").onchange = () => {
+  outdateSpeeds(true);
+  refresh();
+};
 document.onvisibilitychange = () => {
-  if (!document.hidden && byId("sign-in").hidden) refresh();
+  if (!document.hidden) refresh();
 };
 document.onkeydown = (event) => {
   if (event.key === "/" && !event.ctrlKey && !event.metaKey && !event.target.matches("input, select")) {
@@ -128,10 +152,10 @@ document.onkeydown = (event) => {
 
 for (;;) {
   isWanted = false;
-  const needsKey = showConnection(await poll().catch((error) => error));
+  showConnection(await poll().catch((error) => error));
   if (isWanted) continue;
   await new Promise((resolve) => {
     wake = resolve;
-    if (!needsKey) setTimeout(() => document.hidden || resolve(), PAUSE_MS);
+    setTimeout(() => document.hidden || resolve(), PAUSE_MS);
   });
 }

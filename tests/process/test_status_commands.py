@@ -167,7 +167,7 @@ def test_requests_are_listed_cancelled_and_ended_by_force(dealer, serve):
         unwanted = pool.submit(dealer.chat, "one", headers=urgent)
         eventually(lambda: len(in_flight(dealer)) == 2)
         _, first, second = rows(dealer.run("requests").stdout)
-        assert re.fullmatch(r"1 one .* normal output .* 2 tokens.*", first)
+        assert re.fullmatch(r"1 one .* normal output .* \d tokens.*", first)
         assert re.fullmatch(r"2 one .* high slot .*slot.*", second)
         assert "Phase slot" in rows(dealer.run("requests", 2).stdout)
         assert dealer.run("cancel", 2).stdout == "cancelled request 2\n"

@@ -12,7 +12,7 @@ from proxy.errors import DealerError
 CONDA_BUILD = "9222"
 
 
-def find_or_install_llama_server(folder: Path, env: Mapping[str, str] = {}) -> Path:
+def find_or_install_llama_server(folder: Path, env: Mapping[str, str]) -> Path:
     """Return the llama-server on PATH, or else conda-forge's, kept in `folder`."""
     found = shutil.which("llama-server", path=env.get("PATH", ""))
     return Path(found).absolute() if found else install_llama_server(folder)

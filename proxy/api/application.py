@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from proxy.api.access import add_cors_headers, check_access, preflight_response
 from proxy.api.actions import ActionRoutes
 from proxy.api.bodies import BodyReader
-from proxy.api.chat_page import ChatPageRoutes
+from proxy.api.chat_page import ChatPageRoutes, Picks
 from proxy.api.holds import HoldRoutes
 from proxy.api.inference import InferenceRoutes
 from proxy.api.models import ModelRoutes
@@ -23,6 +23,7 @@ from proxy.api.sweep_holds import SweepHoldRoutes
 from proxy.backends.cards import CardGate
 from proxy.backends.dispatcher import Dispatcher
 from proxy.backends.prefill import HandOvers
+from proxy.backends.server_states import ServerStates
 from proxy.catalog.metadata import LoadReports, MetadataCache
 from proxy.catalog.models import Catalog
 from proxy.errors import ApiError
@@ -59,7 +60,8 @@ class HttpApi:
     ) -> None:
         self._catalog = catalog
         bodies = BodyReader(catalog)
-        streams = ResumableStreams(bodies)
+        picks, servers = Picks(catalog, dispatcher), ServerStates(dispatcher)
+        streams = ResumableStreams(bodies, on_early_stop=picks.withdraw)
         self.relay = relay = Relay(
             catalog, dispatcher, hand_overs, kv, streams, observers, next_request_id
         )
@@ -69,7 +71,9 @@ class HttpApi:
         routes = [
             *inference.routes(),
             *streams.routes(),
-            *ModelRoutes(catalog, dispatcher, metadata, bodies, inference.get_by_query).routes(),
+            *ModelRoutes(
+                catalog, dispatcher, metadata, servers, picks, bodies, inference.get_by_query
+            ).routes(),
             *StatusRoutes(
                 catalog, config_problem, dispatcher, relay, holds, kv, sampler, history, logs
             ).routes(),

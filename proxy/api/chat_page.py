@@ -1,27 +1,43 @@
-"""/: llama.cpp's own chat page. Only files that are in memory can be reached through here."""
+"""llama.cpp's own chat page: its files, its default settings, and the loads that it asks for."""
 
 import asyncio
+import contextlib
 import gzip
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+import orjson
 from aiohttp import ETag, web
 
+from proxy.api import compat
+from proxy.api.access import describe_client
 from proxy.api.chat_page_files import STATIC_SUFFIX, PageFile, Source, fetch_page, sources_in
 from proxy.api.responses import Access, Route
-from proxy.catalog.models import Catalog
-from proxy.concurrency import in_thread
+from proxy.api.routing import priority_of
+from proxy.backends.backend import Backend
+from proxy.backends.dispatcher import Dispatcher
+from proxy.catalog.models import Catalog, Target
+from proxy.concurrency import SingleFlight, in_thread
 from proxy.errors import BackendError
+from proxy.llama import flags
 from proxy.process.child import Supervisor
+from proxy.records import Priority
 
 log = logging.getLogger("dealer")
 
 _RETRY_SECONDS = 60
+_SETTINGS_TIMEOUT = 1
 
 
 class ChatPageRoutes:
-    """Serves the page's files, which it takes from a llama-server at the first visit."""
+    """Serves the page's files, which it takes from a llama-server at the first visit.
+
+    These routes need no key, so they reach only those files, which are in memory.
+    """
 
     def __init__(self, catalog: Callable[[], Catalog], supervisor: Supervisor) -> None:
         self._catalog = catalog
@@ -51,7 +67,7 @@ class ChatPageRoutes:
         return await _response(request, self._files[request.path])
 
     async def _refreshed(self) -> None:
-        """Visitors share one fetch, which goes on if they leave."""
+        """Bring the files up to date. Visitors share one fetch, which goes on if they leave."""
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.create_task(self._refresh())
         await asyncio.shield(self._refreshing)
@@ -66,13 +82,13 @@ class ChatPageRoutes:
                 files = await fetch_page(source, self._supervisor)
                 break
             except BackendError as error:
-                log.warning("no chat page from %s: %s", source.launcher[-1], error)
+                log.warning("no chat page from %s: %s", source.program, error)
         self._files, self._sources = files, sources
         self._retry_at = time.monotonic() + _RETRY_SECONDS
 
 
 async def _response(request: web.Request, file: PageFile) -> web.Response:
-    # Always checked again, since a new binary may use the same file names.
+    # The browser must ask each time, since a new binary may use the same file names.
     response = web.Response(
         headers=file.headers | {"Cache-Control": "no-cache", "Vary": "Accept-Encoding"}
     )
@@ -85,3 +101,86 @@ async def _response(request: web.Request, file: PageFile) -> web.Response:
     else:
         response.body = await in_thread(gzip.decompress, file.gzipped)
     return response
+
+
+class PageSettings:
+    """The page's default settings: those of the first command with --ui-config or its file."""
+
+    def __init__(self) -> None:
+        self._catalog: Catalog | None = None
+        self._settings: dict[str, Any] = {}
+        self._reading = SingleFlight[dict[str, Any]]()
+
+    async def read(self, catalog: Catalog) -> dict[str, Any]:
+        """Return the settings, read once for each catalog. A slow file leaves the last in force."""
+        if catalog is not self._catalog:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SETTINGS_TIMEOUT):
+                    self._settings = await self._reading.run(id(catalog), _settings_in, catalog)
+                self._catalog = catalog
+        return self._settings
+
+
+def _settings_in(catalog: Catalog) -> dict[str, Any]:
+    for model in catalog.models.values():
+        if not model.settings.is_llama:
+            continue
+        line = model.deployments[0].command_line()
+        try:
+            file = line.get(flags.UI_CONFIG_FILE)
+            text = line.get(flags.UI_CONFIG) or (file and Path(file).read_bytes())
+            if text and isinstance(settings := orjson.loads(text), dict):
+                return settings
+        except (OSError, ValueError) as error:
+            log.warning("%s: cannot read its settings for the chat page: %s", model.name, error)
+    return {}
+
+
+@dataclass
+class _Pick:
+    """A load that one client's page waits for."""
+
+    model: str
+    load: asyncio.Future[Backend]
+    superseded: asyncio.Future[None] = field(default_factory=asyncio.Future)
+
+
+class Picks:
+    """The loads that the page asks for: when a model is picked, and before it sends a message."""
+
+    def __init__(self, catalog: Callable[[], Catalog], dispatcher: Dispatcher) -> None:
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        self._latest: dict[str, _Pick] = {}  # by client, until the load has ended
+
+    async def load(self, request: web.Request, target: Target) -> None:
+        """Load the model, and wait for that as long as a status may be held back. Raises ApiError.
+
+        The page shows why a load failed only if this very request fails. A client's next pick ends
+        the wait, since a browser opens only six connections.
+        """
+        client, name = describe_client(request), target.model.name
+        priority = priority_of(request, target, usual=Priority.HIGH)
+        if earlier := self._latest.get(client):
+            earlier.superseded.set_result(None)
+        load = self._dispatcher.load(name, is_pick=True, priority=priority)
+        pick = self._latest[client] = _Pick(name, load)
+        load.add_done_callback(lambda _: self._forget(client, pick))
+        ends: list[asyncio.Future[Any]] = [load, pick.superseded]
+        timeout = compat.longest_wait_for_status(request, self._catalog().config.timeouts)
+        await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if load.done() and not load.cancelled():
+            load.result()
+
+    def withdraw(self, request: web.Request) -> None:
+        """Act on Stop for a message that the page still holds back until its model has loaded.
+
+        The scheduler withdraws a pick when the last request for its model leaves the queue. So it
+        is told of that message as a request that comes and goes.
+        """
+        if (pick := self._latest.get(describe_client(request))) and not pick.load.done():
+            self._dispatcher.release(self._dispatcher.lease(pick.model, priority=Priority.LOW))
+
+    def _forget(self, client: str, pick: _Pick) -> None:
+        if self._latest.get(client) is pick:
+            del self._latest[client]

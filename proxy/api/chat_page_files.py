@@ -1,4 +1,8 @@
-"""Takes the chat page's files from a llama-server that has no model and sees no card."""
+"""Takes the chat page's files from a llama-server that has no model and sees no card.
+
+The page is built into the binary, under file names that differ from build to build. So the crawler
+starts from the page itself and its service worker, and fetches every file that a file mentions.
+"""
 
 import asyncio
 import gzip
@@ -18,17 +22,18 @@ from proxy.concurrency import first_of, in_thread
 from proxy.config.shell import is_assignment
 from proxy.errors import BackendError
 from proxy.llama import flags
+from proxy.llama.binary import helper_environment, may_ask
 from proxy.llama.client import CONNECTION_ERRORS, BackendClient
-from proxy.llama.files import find_program
+from proxy.llama.files import Stamp, file_stamp, program_files
 from proxy.process.child import Process, Supervisor, describe_exit
 
 # No route of llama-server's API ends like this.
 STATIC_SUFFIX = r"\.(?:m?js|css|html|json|webmanifest|wasm|svg|png|ico|webp|jpg|woff2?|ttf)"
 _MENTION = re.compile(rf"""["'`(}}]([\w./@~-]{{1,200}}{STATIC_SUFFIX})["'`)?#]""".encode())
-# It lists every file of a later build, but is not served: it would answer for /ui as well.
+# The service worker lists every file. It is not served, since it would answer for /ui as well.
 _SERVICE_WORKER = "/sw.js"
 _KEPT_HEADERS = ("Content-Type", "Cross-Origin-Embedder-Policy", "Cross-Origin-Opener-Policy")
-_TIMEOUT = 30
+_FETCH_TIMEOUT = 30
 _NO_CARDS = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -41,6 +46,8 @@ _NO_CARDS = {
 
 @dataclass(frozen=True)
 class PageFile:
+    """One file of the page, ready to be sent."""
+
     gzipped: bytes
     headers: dict[str, str]
     digest: str
@@ -48,39 +55,38 @@ class PageFile:
 
 @dataclass(frozen=True)
 class Source:
-    """Equal to another for as long as the binary stays the same."""
+    """A llama-server binary that may have the page. It compares unequal after a rebuild."""
 
+    program: str
     launcher: tuple[str, ...]
     env: dict[str, str]
-    built: tuple[int, int, int]
+    stamps: tuple[Stamp | None, ...]
 
 
 def sources_in(catalog: Catalog) -> list[Source]:
-    """The llama-server binaries of the configuration, in its order. Blocks."""
+    """Return the llama-server binaries of the configuration, in its order. Blocks."""
     sources: dict[tuple[str, ...], Source] = {}
     for model in catalog.models.values():
         if not model.settings.is_llama:
             continue
         line = model.deployments[0].command_line()
         launcher = tuple(word for word in line.launcher if not is_assignment(word))
-        if launcher in sources or not flags.is_llama_server(launcher[-1]):
+        # A command that names no model runs a wrapper script, which would load its own.
+        names_model = line.has(flags.MODEL, flags.HF_REPO, flags.MODEL_URL, flags.DOCKER_REPO)
+        if launcher in sources or not ((names_model or line.model_preset) and may_ask(line)):
             continue
-        # A command that names no model is a wrapper, which would load its own.
-        program = find_program(launcher[-1], line.env)
-        if program and line.has(flags.MODEL, flags.HF_REPO, flags.MODEL_URL):
-            env = {name: value for name, value in line.env.items() if not name.startswith("LLAMA_")}
-            stat = program.stat()
-            built = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-            sources[launcher] = Source(launcher, env | _NO_CARDS, built)
+        if files := program_files(line.program, line.env):
+            env = helper_environment(line.env) | _NO_CARDS
+            sources[launcher] = Source(line.program, launcher, env, tuple(map(file_stamp, files)))
     return list(sources.values())
 
 
 async def fetch_page(source: Source, supervisor: Supervisor) -> dict[str, PageFile]:
-    """The files by path, beginning with /. Raises BackendError. The server is gone afterwards."""
+    """Run the server for a moment, and return the page's files by path. Raises BackendError."""
     with tempfile.TemporaryDirectory(dir=supervisor.folder) as folder:
         socket = Path(folder, "s.sock")
         argv = [*source.launcher, "--host", str(socket), "--device", "none"]
-        # An empty cache, or it would take the models there for its own.
+        # The cache is empty, or a server without a model would offer the models in it.
         process = Process(argv, source.env | {"LLAMA_CACHE": folder}, supervisor, lambda _: None)
         client = BackendClient(socket)
 
@@ -88,11 +94,11 @@ async def fetch_page(source: Source, supervisor: Supervisor) -> dict[str, PageFi
             raise BackendError(f"it needs a model to run ({describe_exit(await process.wait())})")
 
         try:
-            async with asyncio.timeout(_TIMEOUT):
+            async with asyncio.timeout(_FETCH_TIMEOUT):
                 await process.start()
                 return await first_of(_crawl(client), exit_error())
         except TimeoutError:
-            raise BackendError(f"it did not answer within {_TIMEOUT} s") from None
+            raise BackendError(f"it did not answer within {_FETCH_TIMEOUT} s") from None
         except (*CONNECTION_ERRORS, gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise BackendError(f"its answer was broken ({type(error).__name__})") from None
         finally:
@@ -101,7 +107,6 @@ async def fetch_page(source: Source, supervisor: Supervisor) -> dict[str, PageFi
 
 
 async def _crawl(client: BackendClient) -> dict[str, PageFile]:
-    """File names differ from build to build, so this asks for whatever the files mention."""
     await client.wait_until_healthy("/health")
     files: dict[str, PageFile] = {}
     wanted, seen = ["/", _SERVICE_WORKER], {"/", _SERVICE_WORKER}
@@ -111,14 +116,15 @@ async def _crawl(client: BackendClient) -> dict[str, PageFile]:
         if path == "/" and (response.status, response.content_type) != (200, "text/html"):
             raise BackendError("it was built without one")
         if response.status == 200:
-            files[path], mentioned = await in_thread(_take, path, response, body)
+            files[path], mentioned = await in_thread(_parse, path, response, body)
             wanted += mentioned - seen
             seen |= mentioned
     files.pop(_SERVICE_WORKER, None)
     return files
 
 
-def _take(path: str, response: aiohttp.ClientResponse, body: bytes) -> tuple[PageFile, set[str]]:
+def _parse(path: str, response: aiohttp.ClientResponse, body: bytes) -> tuple[PageFile, set[str]]:
+    """Return a fetched file, and the paths that it mentions."""
     if response.headers.get("Content-Encoding") == "gzip":
         gzipped, body = body, gzip.decompress(body)
     else:

@@ -1,18 +1,22 @@
 """What particular clients need, above all to learn of a failure once a 200 has gone out.
 
-Every special case for a client belongs here, with the client's name.
+A special case in what a client is sent belongs here, with the client's name.
 """
 
 import contextlib
 import re
 import socket
 import struct
+from typing import Any
 
 import orjson
 from aiohttp import HttpVersion10, web
 
+from proxy.api.access import is_own_page
 from proxy.api.responses import data_event
 from proxy.api.routing import MESSAGES, RESPONSES, Call
+from proxy.catalog.models import SLASH_SUBSTITUTE
+from proxy.config.schema import Timeouts
 from proxy.errors import ApiError
 from proxy.records import Outcome
 
@@ -58,6 +62,13 @@ def came_through_reverse_proxy(request: web.Request) -> bool:
     )
 
 
+def longest_wait_for_status(request: web.Request, timeouts: Timeouts) -> float:
+    """Return how long the client can be left without a status line."""
+    if came_through_reverse_proxy(request):
+        return min(timeouts.hold_status, timeouts.hold_status_proxied)
+    return timeouts.hold_status
+
+
 def takes_interim_responses(request: web.Request) -> bool:
     """Return whether `102 Processing` keeps this client waiting with the status still open.
 
@@ -76,6 +87,28 @@ def set_reset_on_close(request: web.Request, resets: bool) -> None:
     if request.transport and not request.transport.is_closing():
         sock = request.transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+
+def is_chat_page(request: web.Request) -> bool:
+    """Return whether a request in the router's dialect comes from llama.cpp's chat page.
+
+    Over plain HTTP to another machine, a browser's GET names its page only in the Referer.
+    """
+    referring_host = request.headers.get("Referer", "").partition("://")[2].partition("/")[0]
+    return is_own_page(request) or referring_host == request.headers.get("Host")
+
+
+def name_for_chat_page(name: str) -> str:
+    """Return a name that the chat page keeps whole. It would cut hf.co/org/name down to `name`."""
+    first, slash, rest = name.partition("/")
+    return first + slash + rest.replace("/", SLASH_SUBSTITUTE)
+
+
+def entry_for_chat_page(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return an entry of the model list under that name. The real one still works in a link."""
+    if (name := name_for_chat_page(entry["id"])) == entry["id"]:
+        return entry
+    return entry | {"id": name, "aliases": [entry["id"], *entry["aliases"]]}
 
 
 def opening_event(call: Call) -> bytes:

@@ -9,33 +9,39 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from proxy.api.access import KEY, is_own_page
+from proxy.api import compat
 from proxy.api.bodies import BodyReader, model_named_in
+from proxy.api.chat_page import PageSettings, Picks
 from proxy.api.responses import UNBUFFERED, Access, Route, data_event, json_response
+from proxy.api.routing import priority_of
 from proxy.backends.dispatcher import Dispatcher
+from proxy.backends.server_states import ServerStates, Status
 from proxy.catalog.metadata import Metadata, MetadataCache, offered_names
 from proxy.catalog.models import Catalog, Model
-from proxy.errors import bad_request
-from proxy.scheduler.view import ModelState, ModelView
+from proxy.errors import BackendError, bad_request, not_found
+from proxy.scheduler.view import ModelState
 
 _SUCCESS = {"success": True}
 _FEED_INTERVAL = 0.25
+_PROPS_TIMEOUT = 5
 # A load that waits for its cards is `loading`, since llama.cpp's page gives up on `unloaded`.
 _ROUTER_STATUS = {
-    ModelState.UNLOADED: "unloaded",
-    ModelState.FAILED: "unloaded",
-    ModelState.UNLOADING: "unloaded",
-    ModelState.WAITING: "loading",
-    ModelState.LOADING: "loading",
-    ModelState.LOADED: "loaded",
+    ModelState.UNLOADED: Status.UNLOADED,
+    ModelState.FAILED: Status.UNLOADED,
+    ModelState.UNLOADING: Status.UNLOADED,
+    ModelState.WAITING: Status.LOADING,
+    ModelState.LOADING: Status.LOADING,
+    ModelState.LOADED: Status.LOADED,
 }
 
 
-class _Status(NamedTuple):
-    """What /models/sse has told a client of one model."""
+class _State(NamedTuple):
+    """What the model list and /models/sse say of one model."""
 
-    value: str
-    failed_at: float
+    status: Status
+    has_failed: bool
+    failed_at: float = 0
+    progress: float | None = None  # of its load
 
 
 class ModelRoutes:
@@ -46,14 +52,19 @@ class ModelRoutes:
         catalog: Callable[[], Catalog],
         dispatcher: Dispatcher,
         metadata: MetadataCache,
+        servers: ServerStates,
+        picks: Picks,
         bodies: BodyReader,
         get_from_backend: Callable[[web.Request], Awaitable[web.StreamResponse]],
     ) -> None:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._metadata = metadata
+        self._servers = servers
+        self._picks = picks
         self._bodies = bodies
         self._get_from_backend = get_from_backend
+        self._page_settings = PageSettings()
         self._started = int(time.time())
         self._release = version("llama-dealer")
 
@@ -71,39 +82,47 @@ class ModelRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        entries = await self._entries(offered_names(self._catalog()))
+        names = offered_names(self._catalog())
+        entries = await self._entries(names, for_chat_page=compat.is_chat_page(request))
         return json_response({"object": "list", "data": entries})
 
     async def _describe(self, request: web.Request) -> web.Response:
-        return json_response((await self._entries([request.match_info["name"]]))[0])
+        if not (entries := await self._entries([request.match_info["name"]])):
+            raise not_found("the model has been removed")
+        return json_response(entries[0])
 
-    async def _entries(self, names: Sequence[str]) -> list[dict[str, Any]]:
-        # The states come first, since the configuration may be reloaded while the files are read.
-        models = [self._dispatcher.choose(name).model for name in names]
-        views = [self._dispatcher.model_view(model.name) for model in models]
-        metadata = await self._metadata.metadata(self._catalog(), names)
-        return [
-            self._entry(name, model, view, metadata[name])
-            for name, model, view in zip(names, models, views, strict=True)
-        ]
+    async def _entries(
+        self, names: Sequence[str], for_chat_page: bool = False
+    ) -> list[dict[str, Any]]:
+        catalog = self._catalog()
+        metadata, _ = await asyncio.gather(
+            self._metadata.metadata(catalog, names),
+            self._servers.refresh(t.model for name in names for t in catalog.resolve(name)),
+        )
+        names = list(filter(self._catalog().find, names))  # a reload may have removed some by now
+        if for_chat_page:  # which would preselect a loaded embedding model
+            names = [name for name in names if metadata[name].chats]
+        listed = set(names)
+        entries = [self._entry(name, metadata[name], listed) for name in names]
+        return list(map(compat.entry_for_chat_page, entries)) if for_chat_page else entries
 
-    def _entry(
-        self, name: str, model: Model, view: ModelView, metadata: Metadata
-    ) -> dict[str, Any]:
-        settings, is_own_name = model.settings, name == model.name
-        places = [b.cards for b in view.backends] or [d.cards for d in model.deployments[:1]]
-        status = _router_status(view)
-        failed = {"failed": True} if view.failure and status == "unloaded" else {}
+    def _entry(self, name: str, metadata: Metadata, listed: set[str]) -> dict[str, Any]:
+        model = self._dispatcher.choose(name).model
+        settings, state, is_own_name = model.settings, self._state(model), name == model.name
         entry = {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "llama-dealer",
-            "aliases": list(settings.aliases) if is_own_name else [],
+            # The chat page would take the plain model for an alias that has an entry of its own.
+            "aliases": [a for a in settings.aliases if a not in listed] if is_own_name else [],
             "tags": [],
-            "status": {"value": status, **failed},
-            "cards": [card for cards in places for card in cards],
-            "architecture": {"input_modalities": metadata.inputs, "output_modalities": ["text"]},
+            "status": {"value": state.status} | ({"failed": True} if state.has_failed else {}),
+            "cards": self._cards(model),
+            "architecture": {
+                "input_modalities": metadata.inputs,
+                "output_modalities": metadata.outputs,
+            },
         }
         if context := metadata.context:
             entry |= {"context_length": context, "meta": {"n_ctx": context}}
@@ -111,13 +130,35 @@ class ModelRoutes:
             entry |= settings.model_dump(include={"name", "description"}, exclude_none=True)
         return entry
 
+    def _cards(self, model: Model) -> Sequence[str]:
+        """Return the cards that the model runs on, or else those that a load would take."""
+        if backends := self._dispatcher.model_view(model.name).backends:
+            return [card for backend in backends for card in backend.cards]
+        if model.deployments[0].is_auto:
+            return self._dispatcher.forecast(model.name).cards
+        return model.deployments[0].cards
+
+    def _state(self, model: Model) -> _State:
+        view = self._dispatcher.model_view(model.name)
+        is_scheduler_done = model.is_remote or view.state is ModelState.LOADED
+        if (said := self._servers.of(model)) and is_scheduler_done:
+            return _State(said.status, has_failed=said.error is not None)
+        is_coming_back = view.state is ModelState.UNLOADING and view.wait is not None
+        status = Status.LOADING if is_coming_back else _ROUTER_STATUS[view.state]
+        loading = (b.id for b in view.backends if b.state is view.state is ModelState.LOADING)
+        progress = next((self._dispatcher.backend(id_).load_progress for id_ in loading), None)
+        has_failed = status is Status.UNLOADED and view.failure is not None
+        return _State(status, has_failed, view.failed_at or 0, progress)
+
     async def _load(self, request: web.Request) -> web.Response:
-        model = self._dispatcher.choose(
-            model_named_in(await self._bodies.read_object(request))
-        ).model
+        target = self._dispatcher.choose(model_named_in(await self._bodies.read_object(request)))
+        model, priority = target.model, priority_of(request, target)
         await self._dispatcher.prepare(model)
-        is_pick = is_own_page(request) and (KEY not in request or request[KEY].role != "use")
-        if (load := self._dispatcher.load(model.name, is_pick=is_pick)).done():
+        if model.is_remote:
+            await self._servers.load_remote(model)
+        elif compat.is_chat_page(request):
+            await self._picks.load(request, target)
+        elif (load := self._dispatcher.load(model.name, priority=priority)).done():
             load.result()  # raises what was refused at once
         return json_response(_SUCCESS)
 
@@ -129,59 +170,78 @@ class ModelRoutes:
     async def _props(self, request: web.Request) -> web.StreamResponse:
         if "model" in request.query:
             return await self._get_from_backend(request)
-        return json_response(
-            {
-                "role": "router",
-                "max_instances": len(self._catalog().models),
-                "models_autoload": True,
-                "model_alias": "llama-dealer",
-                "model_path": "none",
-                "default_generation_settings": {"params": None, "n_ctx": 0},
-                "ui_settings": {},
-                "webui_settings": {},
-                "build_info": f"llama-dealer {self._release}",
-                "cors_proxy_enabled": False,
-            }
-        )
+        catalog = self._catalog()
+        ui_settings = await self._page_settings.read(catalog)
+        props = {
+            "model_alias": "llama-dealer",
+            "model_path": "none",
+            "default_generation_settings": {"params": None, "n_ctx": 0},
+            "build_info": f"llama-dealer {self._release}",
+        }
+        # The chat page would take the default model's sampling settings for those of every model.
+        if (name := catalog.config.default_model) and not compat.is_chat_page(request):
+            props |= await self._props_of(catalog, name)
+        router = {
+            "role": "router",
+            "max_instances": len(catalog.models),
+            "models_autoload": True,
+            "ui_settings": ui_settings,
+            "webui_settings": ui_settings,  # their name in older builds
+            "cors_proxy_enabled": False,
+        }
+        return json_response(props | router)
+
+    async def _props_of(self, catalog: Catalog, name: str) -> dict[str, Any]:
+        """Return a model's /props: its backend's, or else what is known without a load."""
+        for backend in self._dispatcher.ready_backends(self._dispatcher.choose(name).model.name):
+            with contextlib.suppress(BackendError, TimeoutError):
+                props = await asyncio.wait_for(backend.client.call("/props"), _PROPS_TIMEOUT)
+                if isinstance(props, dict) and "role" not in props:
+                    return props
+        metadata = (await self._metadata.metadata(catalog, [name]))[name]
+        has = metadata.inputs.__contains__
+        return {
+            "model_alias": name,
+            "default_generation_settings": {"params": {}, "n_ctx": metadata.context or 0},
+            "modalities": {"vision": has("image"), "audio": has("audio"), "video": has("video")},
+        }
 
     async def _follow(self, request: web.Request) -> web.StreamResponse:
-        """Serve /models/sse, from which alone today's chat page learns that a load has ended."""
+        """Serve /models/sse, from which alone the chat page learns that a load has ended."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"} | UNBUFFERED)
-        told: dict[str, _Status] | None = None
+        shown_name = compat.name_for_chat_page if compat.is_chat_page(request) else str
+        told: dict[str, _State] | None = None
         ping_at = 0.0
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
             while request.method == "GET" and not self._dispatcher.is_closing:
-                statuses = {name: self._status(name) for name in offered_names(self._catalog())}
-                events = b"".join(map(data_event, _changes(told, statuses)))
-                told = statuses
+                states = {
+                    shown_name(name): self._state(self._dispatcher.choose(name).model)
+                    for name in offered_names(self._catalog())
+                }
+                events = b"".join(map(data_event, _changes(told, states)))
+                told = states
                 if events or time.monotonic() >= ping_at:
                     await response.write(events or b": ping\n\n")
                     ping_at = time.monotonic() + self._catalog().config.timeouts.keep_alive
                 await asyncio.sleep(_FEED_INTERVAL)
         return response
 
-    def _status(self, name: str) -> _Status:
-        view = self._dispatcher.model_view(self._dispatcher.choose(name).model.name)
-        return _Status(_router_status(view), view.failed_at or 0)
 
-
-def _router_status(view: ModelView) -> str:
-    is_coming_back = view.state is ModelState.UNLOADING and view.wait is not None
-    return "loading" if is_coming_back else _ROUTER_STATUS[view.state]
-
-
-def _changes(told: dict[str, _Status] | None, now: dict[str, _Status]) -> Iterator[dict[str, Any]]:
+def _changes(told: dict[str, _State] | None, now: dict[str, _State]) -> Iterator[dict[str, Any]]:
     """Yield the feed's events: at first every status, since a load may have ended already."""
     if told is not None and told.keys() != now.keys():
         yield {"model": "*", "event": "models_reload"}
-    for name, status in now.items():
+    for name, state in now.items():
         before = (told or {}).get(name)
-        if status == before:
+        if state == before:
             continue
-        data: dict[str, Any] = {"status": status.value}
-        has_failed = before and (before.value == "loading" or status.failed_at > before.failed_at)
-        if status.value == "unloaded" and has_failed:
+        data: dict[str, Any] = {"status": state.status}
+        if state.progress is not None:
+            stage = "text_model"
+            data["progress"] = {"stages": [stage], "current": stage, "value": state.progress}
+        tried = before and (before.status is Status.LOADING or state.failed_at > before.failed_at)
+        if state.status is Status.UNLOADED and tried:
             data["exit_code"] = 1  # or the page would wait for the load for ever
         yield {"model": name, "event": "status_change", "data": data}
 

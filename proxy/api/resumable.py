@@ -50,7 +50,7 @@ class StreamBuffer:
 
     def finish(self) -> None:
         self.completed_at = int(time.time())
-        self.stop = lambda: None  # which also lets go of the request and its body
+        self.stop = lambda: None  # frees the request and its body
         self._changed.set()
         self._on_finish()
 
@@ -70,8 +70,10 @@ class StreamBuffer:
 class ResumableStreams:
     """The streams that can be resumed, and llama-server's three routes for them."""
 
-    def __init__(self, bodies: BodyReader) -> None:
+    def __init__(self, bodies: BodyReader, on_early_stop: Callable[[web.Request], None]) -> None:
+        """`on_early_stop` gets each DELETE for which no stream is in progress."""
         self._bodies = bodies
+        self._on_early_stop = on_early_stop
         self._streams: dict[_StreamKey, StreamBuffer] = {}
 
     def routes(self) -> list[Route]:
@@ -82,7 +84,7 @@ class ResumableStreams:
         ]
 
     def open(self, request: web.Request, stop: Callable[[], None]) -> StreamBuffer | None:
-        """Return a buffer if the request asks for one. It replaces its conversation's last."""
+        """Return a buffer if the request asks for one. It ends the conversation's last stream."""
         if not (conversation := request.headers.get(CONVERSATION_ID)):
             return None
         key = _owner(request), conversation
@@ -121,7 +123,10 @@ class ResumableStreams:
         return response
 
     async def _delete(self, request: web.Request) -> web.Response:
-        self._discard(_key_in_query(request))
+        key = _key_in_query(request)
+        if key not in self._streams or self._streams[key].completed_at:
+            self._on_early_stop(request)
+        self._discard(key)
         return web.Response(status=204)
 
     async def _look_up(self, request: web.Request) -> web.Response:

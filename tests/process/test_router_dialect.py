@@ -1,8 +1,39 @@
 """The calls that Open WebUI and llama.cpp's chat page make."""
 
 import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.dealer import eventually
+import pytest
+
+from tests.support import gguf_files
+from tests.support.dealer import Dealer, eventually
+
+
+@pytest.fixture
+def remote():
+    """A server that gives `answer` to every GET, notes the paths, and takes no POST."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            self.reply(*server.answer)
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(404, {})
+
+        def reply(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
 
 
 def test_open_webuis_marker_eject_and_admin_panel(dealer):
@@ -16,6 +47,7 @@ def test_open_webuis_marker_eject_and_admin_panel(dealer):
     assert dealer.states() == dict.fromkeys(("a", "b", "a:hot", "any"), "unloaded")
     a, b, *_ = dealer.get("/models").json()["data"]
     assert (a["name"], a["cards"], b["meta"]["n_ctx"]) == ("Model A", ["ROCm0"], 1000)
+    assert a["aliases"] == ["plain"]  # the other has an entry of its own
     assert dealer.get("/props?model=a").status == 400
     assert not dealer.events("start")
 
@@ -61,3 +93,65 @@ def test_the_event_feed_tells_how_each_load_ends(dealer):
     assert next(events)["event"] == "models_reload"
     dealer.stop()
     assert not list(events)
+
+
+def test_a_urls_state_is_what_its_server_says(dealer, remote):
+    remote.answer = 503, {"error": {"message": "Loading model"}}
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        models = {name: {"url": remote.url} for name in ("a", "b")}
+        models["mute"] = {"url": f"http://127.0.0.1:{mute.getsockname()[1]}"}
+        dealer.start({"models": models})
+        assert not remote.asked
+        eventually(lambda: dealer.states() == {"a": "loading", "b": "loading", "mute": "unloaded"})
+        remote.answer = 200, {"data": [{"id": "b", "status": {"value": "unloaded"}}]}
+        eventually(lambda: dealer.states() == {"a": "loaded", "b": "unloaded", "mute": "unloaded"})
+        remote.asked.clear()
+        for _ in range(10):
+            dealer.states()
+        assert len(remote.asked) <= 1
+        eventually(lambda: dealer.get("/v1/models/mute").json()["status"].get("failed"))
+
+    # This server loads only on request, so the chat page must not wait for a load.
+    assert dealer.post("/models/load", {"model": "b"}).status == 200
+    assert dealer.states()["b"] == "loaded"
+    remote.answer = 502, {}
+    refusal = dealer.post("/models/load", {"model": "a"}).json()["error"]
+    assert refusal["message"] == "a is not available (its server answered 502)"
+
+
+def test_a_load_reaches_the_router_behind_a_url(dealer, tmp_path):
+    with Dealer(tmp_path / "other") as other:
+        other.start({"models": {"theirs": {"cmd": other.standin(cards="ROCm0")}}})
+        dealer.start({"models": {"ours": {"url": other.url, "served_name": "theirs"}}})
+        assert dealer.states() == {"ours": "unloaded"}
+        assert dealer.post("/models/load", {"model": "ours"}).status == 200
+        eventually(lambda: dealer.loaded() == {"ours"})
+        assert other.loaded() == {"theirs"}
+
+
+def test_props_describes_the_default_model_to_all_but_the_chat_page(dealer):
+    model = {"cmd": dealer.standin(cards="ROCm0"), "context": 1000}
+    model["env"] = {"LLAMA_ARG_UI_CONFIG": '{"theme": "dark"}'}
+    dealer.start({"default_model": "a", "models": {"a": model}})
+
+    def props(headers=None):
+        answer = dealer.get("/props", headers=headers).json()
+        assert (answer["role"], answer["ui_settings"]) == ("router", {"theme": "dark"})
+        return answer["default_generation_settings"]["n_ctx"], answer.get("total_slots")
+
+    assert props() == (1000, None)
+    assert not dealer.events("start")
+    dealer.chat("a")
+    assert props() == (4096, 4)
+    assert props({"Referer": f"{dealer.url}/"}) == (0, None)
+
+
+def test_outputs_are_listed_without_a_load(dealer, tmp_path):
+    weights = gguf_files.write_gguf(tmp_path / "plain.gguf", "llama")
+    judge = gguf_files.write_gguf(tmp_path / "judge.gguf", "qwen3", {"decision.type": "lev"})
+    speaks = {"clip.has_gen_audio_encoder": True}
+    voice = gguf_files.write_gguf(tmp_path / "voice.gguf", "clip", other=speaks)
+    files = {"a": f"-m {weights}", "b": f"-m {judge}", "c": f"-m {weights} --mmproj {voice}"}
+    dealer.start({"models": {n: {"cmd": dealer.standin(f, "ROCm0")} for n, f in files.items()}})
+    listed = [m["architecture"]["output_modalities"] for m in dealer.get("/models").json()["data"]]
+    assert listed == [["text"], ["decisions"], ["text", "audio"]]

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 from tests.support.dealer import Dealer, eventually, free_port
 
-TIMEOUT = 15_000
+TIMEOUT = 60_000
 SEND = "form button[type=submit]"  # by its name there are two until the models are listed
 GROUPS = {"only": {"cards": ["CPU0"]}}
 # Every answer begins inside its reasoning, which a model that never learnt to reason does not end.

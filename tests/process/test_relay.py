@@ -17,6 +17,7 @@ def served(tmp_path_factory):
     with Dealer(tmp_path_factory.mktemp("relay")) as dealer:
         model = {
             "cmd": dealer.standin("--x-slots 120", "ROCm0"),
+            "kv_cache": False,  # or a long prompt would have a slot named in its body
             "aliases": {
                 "plain": {},
                 "high": {

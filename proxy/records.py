@@ -1,6 +1,7 @@
 """The plain data that the layers hand to each other, and the observers that receive it."""
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum, StrEnum
@@ -65,7 +66,7 @@ class Usage:
     clocked_seconds: float = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        return Usage(*map(operator.add, _usage_fields(self), _usage_fields(other)))
 
     @property
     def output_rate(self) -> float | None:
@@ -93,11 +94,14 @@ class Usage:
         return self.cached_tokens / total if total else None
 
 
+_usage_fields = operator.attrgetter(*(field.name for field in fields(Usage)))
+
+
 def _ratio(amount: float, per: float) -> float | None:
     return amount / per if amount > 0 and per > 0 else None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Phases:
     """Where a request's time went, in seconds. The phases add up to its whole duration."""
 

@@ -76,7 +76,7 @@ class Exchange:
         self._backend_error = ""  # in the proxy's own words
         self._usage: Usage | None = None
         self._counters_at_start: Counters | None = None
-        self._restore_seconds = 0.0
+        self._granted_at: float | None = None
         self._last_token_at = 0.0
         self._token_counts: deque[tuple[float, int]] = deque(maxlen=10)
         self._buffer = streams.open(request, self._on_stop) if call.streams else None
@@ -127,26 +127,20 @@ class Exchange:
             waiting.waited if (waiting := self._dispatcher.ticket_view(lease)) else lease.waited
             for lease in self.leases
         ]
-        own_prefill = self._turn.prefill_seconds if self._turn else 0
-        restore, prefill, output = max(0, self._restore_seconds - own_prefill), own_prefill, 0.0
-        prefill += self._hand_over_seconds
-        if self.sent_at is not None:
-            at_backend = now - self.sent_at
-            if self.first_token_at or self.call.streams:
-                output = now - (self.first_token_at or now)
-            else:
-                measured = self._usage.prompt_seconds - own_prefill if self._usage else 0
-                output = at_backend - min(max(0, measured), at_backend)
-            prefill += at_backend - output
-        load, slot = sum(w.load for w in waits), sum(w.slot for w in waits)
-        cards = sum(w.cards for w in waits)
-        # What is left was spent in the proxy, on the way to the backend.
-        rest = max(0, now - self.arrived - (cards + load + slot + restore + prefill + output))
-        if self.backend is None:
-            return Phases(cards + rest, load, slot, restore, prefill, output)
-        if self.sent_at is None:
-            return Phases(cards, load, slot, restore + rest, prefill, output)
-        return Phases(cards, load, slot, restore, prefill + rest, output)
+        load, slot = sum(wait.load for wait in waits), sum(wait.slot for wait in waits)
+        granted, sent = self._granted_at or now, self.sent_at or now
+        # Measuring the model's memory, and a backend that failed unused, count as cards.
+        cards = max(0, granted - self.arrived - load - slot - self._hand_over_seconds)
+        # The KV store may prefill a system prompt by itself before the request is sent.
+        early_prefill = min(self._turn.prefill_seconds if self._turn else 0, sent - granted)
+        if self.first_token_at or self.call.streams:
+            late_prefill = (self.first_token_at or now) - sent
+        else:
+            measured = self._usage.prompt_seconds - early_prefill if self._usage else 0
+            late_prefill = min(max(0, measured), now - sent)
+        restore, output = sent - granted - early_prefill, now - sent - late_prefill
+        prefill = self._hand_over_seconds + early_prefill + late_prefill
+        return Phases(cards, load, slot, restore, prefill, output)
 
     @contextlib.asynccontextmanager
     async def _interruptible(self) -> AsyncIterator[None]:
@@ -203,7 +197,7 @@ class Exchange:
         call, turn = self.call, self._turn
         if self.leases:
             self._dispatcher.release(self.leases[-1])
-        self.backend = None
+        self.backend = self._granted_at = None
         self.leases.append(
             self._dispatcher.lease(
                 call.model.name,
@@ -213,6 +207,7 @@ class Exchange:
             )
         )
         backend = self.backend = await self.leases[-1].backend
+        self._granted_at = time.monotonic()
         if backend.failure.done():
             raise NotSentError(backend.failure.result())
         backend.failure.add_done_callback(self._on_backend_failure)
@@ -247,13 +242,10 @@ class Exchange:
         """Have the backend hold as much of the prompt as is stored, and return the body to send."""
         if self._turn is None:
             return self.call.body
-        began = time.monotonic()
         try:
             return await self._turn.prepare(backend.slot_cache)
         except BackendError as error:
             raise await self._replace(backend, f"has to be restarted: {error}") from None
-        finally:
-            self._restore_seconds += time.monotonic() - began
 
     def _headers_for_backend(self) -> CIMultiDict[str]:
         sent = headers.for_backend(self._request, has_url=bool(self.call.model.settings.url))

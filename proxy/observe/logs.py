@@ -8,7 +8,6 @@ import os
 import select
 import time
 from collections import defaultdict, deque
-from dataclasses import asdict
 from typing import NamedTuple
 
 from aiohttp import web
@@ -45,7 +44,7 @@ class EventLog(Observer):
     def request_ended(self, record: RequestRecord) -> None:
         phases = ", ".join(
             f"{phase} {seconds:.2f}"
-            for phase, seconds in asdict(record.seconds).items()
+            for phase, seconds in vars(record.seconds).items()
             if seconds >= _WORTH_MENTIONING_SECONDS
         )
         parts = [f"{record.seconds.total:.2f} s" + (f" ({phases})" if phases else "")]

@@ -87,6 +87,8 @@ class Metrics(Observer):
 
         self._totals = {name: counter(name, text, "group") for name, text in _TOTALS.items()}
         self._latest = {source: gauge(name, text) for source, (name, text) in _LATEST.items()}
+        # Each request touches some fifteen series, and looking one up by its labels is slow.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self._drafts = counter("drafts", "Drafts made.", "group")
         self._accepted = counter(
             "drafts_accepted_at_position",
@@ -126,16 +128,16 @@ class Metrics(Observer):
 
     def request_ended(self, record: RequestRecord) -> None:
         model = record.model
-        self._requests.labels(model, record.outcome).inc()
+        self._series(self._requests, model, record.outcome).inc()
         if not model:
             return
         for phase in _PHASES:
             if (seconds := getattr(record.seconds, phase)) > 0:
-                self._phases.labels(model, phase).inc(seconds)
-        self._queue_wait.labels(model).observe(record.seconds.queue)
-        self._duration.labels(model).observe(record.seconds.total)
+                self._series(self._phases, model, phase).inc(seconds)
+        self._series(self._queue_wait, model).observe(record.seconds.queue)
+        self._series(self._duration, model).observe(record.seconds.total)
         if record.first_token_seconds is not None:
-            self._first_token.labels(model).observe(record.first_token_seconds)
+            self._series(self._first_token, model).observe(record.first_token_seconds)
         if record.usage:
             self._count(model, record.group, record.usage)
 
@@ -168,10 +170,10 @@ class Metrics(Observer):
     def _count(self, model: str, group: str, usage: Usage) -> None:
         for name, counter in self._totals.items():
             if amount := getattr(usage, name):
-                counter.labels(model, group).inc(amount)
+                self._series(counter, model, group).inc(amount)
         for source, gauge in self._latest.items():
             if (value := getattr(usage, source)) is not None:
-                gauge.labels(model, group).set(value)
+                self._series(gauge, model, group).set(value)
 
     def _start_series(self, model: str, groups: Sequence[str], is_local: bool) -> None:
         """Start series at zero: Prometheus does not see an increase in a series' first sample."""

@@ -45,9 +45,7 @@ class Reply:
         self._is_whole = False
         self._last_sent = time.monotonic()
         self._is_writing = False
-        self._allowed_silence = timeouts.hold_status
-        if compat.came_through_reverse_proxy(request):
-            self._allowed_silence = min(timeouts.hold_status, timeouts.hold_status_proxied)
+        self._allowed_silence = compat.longest_wait_for_status(request, timeouts)
         self._keep_alive: asyncio.Task[None] | None = None
         self._timer = self._set_timer()
 

@@ -10,7 +10,7 @@ from proxy.cli.options import add_config_option
 from proxy.config.load import read_text
 from proxy.errors import DealerError
 from proxy.llama.settings import CONTEXT_STEP
-from proxy.tools.proxy_client import ProxyClient
+from proxy.tools.proxy_client import find_proxy
 from proxy.tools.sweep.axes import env_axis, flag_axes
 from proxy.tools.sweep.ranking import Goal, Rules
 from proxy.tools.sweep.session import TRAINED_CONTEXT, Options, Session, plan_grid
@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
     if args.config != Path("config.yaml"):
         try_command += ["--config", str(args.config)]
     options = Options(workload, rules, args.max_context, args.out, args.fresh, try_command)
-    return Session(grid, options, ProxyClient.find(args.config, args.url, args.api_key)).run()
+    return Session(grid, options, find_proxy(os.environ, args.config, args.url, args.api_key)).run()
 
 
 def _prompt(args: argparse.Namespace) -> str:

@@ -22,7 +22,7 @@ from proxy.errors import DealerError
 from proxy.paths import state_folder
 from proxy.records import Priority
 from proxy.scheduler.specs import can_coexist
-from proxy.tools.proxy_client import ProxyClient
+from proxy.tools.proxy_client import root_url
 
 _PROVIDER = "llama-dealer"
 _KEY_VARIABLE = "DEALER_API_KEY"
@@ -81,7 +81,7 @@ def setup_for(client: str, catalog: Catalog, url: str | None, model: str | None 
         raise DealerError("the configuration lists no chat model")
     if model and model not in chat_models:
         raise DealerError(f"{model} embeds or reranks; name a chat model")
-    root = ProxyClient.find(None, url or listen.url).url
+    root = root_url(url or listen.url)
     offer = _Offer(catalog, root, chat_models, model or _first_choice(catalog, chat_models))
     setup = CLIENTS[client](offer)
     if catalog.config.api_keys:

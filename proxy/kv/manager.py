@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
@@ -26,7 +27,7 @@ __all__ = ["KvManager", "KvStats", "SlotCache", "Turn"]
 log = logging.getLogger("dealer")
 
 _REFRESH_SECONDS = 60.0
-_FIRST_REFRESH_TIMEOUT = 5.0  # a load waits no longer for a slow disk's index
+_OPEN_TIMEOUT = 30.0  # enough for a disk to spin up
 _CLOSE_TIMEOUT = 120.0
 
 
@@ -57,11 +58,8 @@ class Turn:
 
     def uncached_tokens(self) -> int:
         """Estimate how many tokens neither a backend nor the store holds."""
-        prompt, model = self._prompt, self._model
-        snapshot = model.best_snapshot(prompt, model.reference)
-        stored = snapshot.manifest.contents.reusable(prompt) if snapshot else 0
-        at_hand = max((cache.reusable(prompt) for cache in self._caches), default=0)
-        return max(0, model.estimate_tokens(prompt.size) - max(stored, at_hand))
+        total = self._model.estimate_tokens(self._prompt.size)
+        return max(0, total - max(self._stored_tokens(), self._held_tokens()))
 
     async def hand_over(self, cache: SlotCache) -> Usage | None:
         """Prefill the prompt on another backend and store it, for `prepare` to restore.
@@ -71,8 +69,10 @@ class Turn:
         request = self._request
         if not (self in self._model.waiting and request.is_single):
             return None
+        if self._held_tokens() - self._stored_tokens() > self.uncached_tokens():
+            return None  # the other backend would have more than twice as much to prefill
         try:
-            if not await cache.is_fit():
+            if not (await cache.is_fit() and await cache.would_save(request.prompt)):
                 return None
             if any(other.reference not in (None, cache.reference) for other in self._caches):
                 self._model.warn_once(
@@ -130,6 +130,13 @@ class Turn:
         self._model.note_answer(self._id, self._prompt, usage)
         return sentence
 
+    def _stored_tokens(self) -> int:
+        snapshot = self._model.best_snapshot(self._prompt, self._model.reference)
+        return snapshot.manifest.contents.reusable(self._prompt) if snapshot else 0
+
+    def _held_tokens(self) -> int:
+        return max((cache.reusable(self._prompt) for cache in self._caches), default=0)
+
     def _verify_during_load(self) -> None:
         """Begin the checksum of the likely snapshot, if the request has a load to wait for."""
         model = self._model
@@ -155,6 +162,7 @@ class Turn:
             model.can_prefill_heads = False
             model.warn_once("its chat template does not let sessions share a system prompt's cache")
         if snapshot and is_reused:
+            model.note_return()
             if not (self._is_handed_over or self._head_usage):
                 model.note_hit(usage.cached_tokens, cache.costs.prefill_rate)
         elif snapshot:
@@ -238,13 +246,12 @@ class KvManager:
         if deployment.command_line().has(flags.EMBEDDINGS, flags.RERANK):
             return None
         try:
-            folder = await in_thread(self._store.create_slot_folder)
-        except OSError as error:
-            shared.warn_once(f"its KV cache is not kept: {error}")
-            return None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_REFRESH_TIMEOUT):
+            async with asyncio.timeout(_OPEN_TIMEOUT):
+                folder = await in_thread(self._store.create_slot_folder)
                 await self._is_indexed.wait()
+        except OSError as error:
+            shared.warn_once(f"its KV cache is not kept: {str(error) or 'its disk is too slow'}")
+            return None
         caches = self._caches[model.name]
         caches[:] = [cache for cache in caches if not cache.is_closed]
         caches.append(SlotCache(shared, deployment.group, folder))
@@ -283,4 +290,5 @@ class KvManager:
 
 def _folder(catalog: Catalog) -> Path:
     folder = catalog.config.kv_cache.folder or cache_folder(catalog.env) / "kv"
-    return folder.expanduser().absolute()
+    # Path.expanduser would raise for an unknown user's home.
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111

@@ -42,27 +42,20 @@ class RecentRequests:
         `cause` is what the KV store knows to have gone wrong, if anything.
         """
         total = usage.prompt_tokens + usage.cached_tokens
-        if usage.prompt_tokens < max(_LEAST_MISSED_TOKENS, total // 20) or not prompt.hashes:
+        negligible = max(_LEAST_MISSED_TOKENS, total // 20)
+        if usage.prompt_tokens < negligible:
             return None
         earlier = self._most_alike(prompt)
-        if earlier is None:
-            is_cold = usage.cached_tokens < max(_LEAST_MISSED_TOKENS, total // 20)
+        expected = min(total, _reusable_tokens(prompt, earlier)) if earlier else 0
+        if earlier is None or expected - usage.cached_tokens < _LEAST_MISSED_TOKENS:
+            is_cold = usage.cached_tokens < negligible
             return cause or ("no recent request began like this one" if is_cold else None)
-        before = earlier.prompt
-        is_same_conversation = prompt.follows(before) or _common_messages(prompt, before) > 0
-        # A new conversation can only have the head cached, or as much as a plain text shares.
-        comparable = before.size if is_same_conversation else before.head_size
-        comparable = max(comparable, prompt.shared_size(before))
-        expected = min(total, earlier.tokens * comparable / before.size)
-        missed = expected - usage.cached_tokens
-        if missed < _LEAST_MISSED_TOKENS:
-            return None
-        if change := _change(prompt, earlier, is_same_conversation):
+        if change := _change(prompt, earlier):
             return change
-        if usage.cached_tokens >= _ENOUGH * expected:
-            return None
-        if prompt.options != before.options:
+        if prompt.options != earlier.prompt.options:
             return f"the template options or adapters differ from request {earlier.id}'s"
+        if usage.cached_tokens >= _ENOUGH * expected:
+            return cause
         return cause or f"the server no longer held what this shares with request {earlier.id}"
 
     def _earlier_turn(self, prompt: Prompt) -> _Request | None:
@@ -85,14 +78,25 @@ def _common_messages(one: Prompt, other: Prompt) -> int:
     return count if is_telling else 0
 
 
-def _change(prompt: Prompt, earlier: _Request, is_same_conversation: bool) -> str | None:
+def _is_same_conversation(prompt: Prompt, before: Prompt) -> bool:
+    return prompt.follows(before) or _common_messages(prompt, before) > 0
+
+
+def _reusable_tokens(prompt: Prompt, earlier: _Request) -> float:
+    """Return how much of the earlier prompt would be cached, had the client changed nothing."""
+    before = earlier.prompt
+    size = before.size if _is_same_conversation(prompt, before) else before.head_size
+    return earlier.tokens * max(size, prompt.shared_size(before)) / before.size
+
+
+def _change(prompt: Prompt, earlier: _Request) -> str | None:
     """Name the first thing that the client has changed since the earlier request."""
     before = earlier.prompt
     if prompt.tools != before.tools:
         return f"the tools changed since request {earlier.id}"
     if prompt.system != before.system:
         return f"the system prompt differs from request {earlier.id}'s"
-    if is_same_conversation:
+    if _is_same_conversation(prompt, before):
         pairs = zip(prompt.messages, before.messages, strict=False)
         for number, (now, then) in enumerate(pairs, prompt.first_message_number):
             if now != then:

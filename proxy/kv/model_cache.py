@@ -87,7 +87,7 @@ class ModelCache:
 
     def note_answer(self, request_id: int | str, prompt: Prompt, usage: Usage) -> None:
         if self.recent.is_second_turn(prompt):
-            self._first_turn_saves = 0
+            self.note_return()
         self.recent.add(request_id, prompt, usage)
         tokens = usage.prompt_tokens + usage.cached_tokens
         if prompt.size >= _RATIO_SAMPLE_BYTES and tokens:
@@ -97,8 +97,11 @@ class ModelCache:
         self.stats.saves += 1
         self._first_turn_saves += _is_first_turn(contents)
 
-    def note_hit(self, tokens: int, prefill_rate: float) -> None:
+    def note_return(self) -> None:
+        """Note that something saved has been of use."""
         self._first_turn_saves = 0
+
+    def note_hit(self, tokens: int, prefill_rate: float) -> None:
         self.stats.hits += 1
         self.stats.tokens_saved += tokens
         self.stats.seconds_saved += tokens / prefill_rate if prefill_rate else 0

@@ -109,7 +109,7 @@ def prefill_only(body: bytes) -> bytes:
     return with_fields(body, {"stream": False, **dict.fromkeys(limits, 1)})
 
 
-def head_only(route: str, body: bytes) -> bytes:
+def head_only(route: str, body: bytes) -> bytes | None:
     """Return a request with the same tools and system prompt, and a question of one token.
 
     llama-server makes a checkpoint four tokens before a prompt's end. Without the template's
@@ -120,7 +120,13 @@ def head_only(route: str, body: bytes) -> bytes:
     question = {"role": "user", "content": "?"}
     fields[_MESSAGES_KEY[route]] = [*messages[: _count_system_messages(messages)], question]
     unopened = {"add_generation_prompt": False}
-    return orjson.dumps(fields | ({"extra_params": unopened} if route == ANTHROPIC else unopened))
+    if route == ANTHROPIC:  # which passes other fields on only from here
+        given = fields.get("extra_params")
+        fields["extra_params"] = (given if isinstance(given, dict) else {}) | unopened
+    try:
+        return orjson.dumps(fields | unopened)
+    except orjson.JSONEncodeError:  # nested too deeply
+        return None
 
 
 class _Blocks:

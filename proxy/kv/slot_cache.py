@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import shutil
 import time
 from pathlib import Path
 
 from proxy.concurrency import BackgroundTasks, in_thread
 from proxy.errors import BackendError, DealerError
 from proxy.kv.calls import SlotCalls
-from proxy.kv.contents import Contents
+from proxy.kv.contents import after_turn
 from proxy.kv.model_cache import ModelCache
 from proxy.kv.occupancy import Held
 from proxy.kv.prompt import Prompt, head_only, prefill_only, with_fields
@@ -24,6 +23,7 @@ log = logging.getLogger("dealer")
 
 IDLE_SECONDS = 5.0
 _SLEEP_MARGIN_SECONDS = 5.0
+_ARRANGE_TIMEOUT = 1800.0  # each call on the backend has a shorter one; this is for the disk
 
 
 class SlotCache:
@@ -71,7 +71,7 @@ class SlotCache:
         self._cancel_timers()
         self._tasks.cancel()
         await self._tasks.wait()
-        await in_thread(shutil.rmtree, self.slot_folder, True)
+        self.model.store.delete_folder(self.slot_folder)
 
     async def enter(self, visit: Visit) -> bytes:
         """Get a slot ready, and return the body to send. `leave` must follow, come what may.
@@ -117,8 +117,8 @@ class SlotCache:
         async with self._head_lock:
             if not await self._lacks_head(visit.prompt):
                 return None
-            own = Visit(visit.route, head_only(visit.route, visit.body), head)
-            return await self.prefill_and_save(own)
+            body = head_only(visit.route, visit.body)
+            return await self.prefill_and_save(Visit(visit.route, body, head)) if body else None
 
     async def prefill_and_save(self, visit: Visit) -> Usage | None:
         """Prefill a prompt and save it at once. Returns None if the prefill failed."""
@@ -146,6 +146,14 @@ class SlotCache:
             await self._arrange(self._keeper, None)
         return self.model.is_enabled and self.reference in self.model.store
 
+    async def would_save(self, prompt: Prompt) -> bool:
+        """Return whether a prompt would be saved, if it were prefilled for that purpose."""
+        if (keeper := self._keeper) is None:
+            return False
+        tokens, rule = self.model.estimate_tokens(prompt.size), keeper.server.checkpoint_rule
+        held = Held(after_turn(None, prompt, 0, tokens, 0, rule), None)
+        return await keeper.transfers.is_worth_saving(held, is_last_chance=True)
+
     def _is_at_work(self, keeper: SlotKeeper) -> bool:
         """Return whether there is anything that a short request could disturb."""
         return keeper.is_in_use or self._lock.locked()
@@ -159,8 +167,7 @@ class SlotCache:
         sources = (keeper.best_contents(prompt), snapshot.manifest.contents if snapshot else None)
         if any(contents and contents.covers(head, prompt) for contents in sources):
             return False
-        contents = Contents(head, model.estimate_tokens(head.size))
-        return await keeper.transfers.is_worth_saving(Held(contents, None), is_last_chance=True)
+        return await self.would_save(head)
 
     async def _examined(self) -> None:
         """Wait for the examination. Its failure is logged only now that a request needs it."""
@@ -192,7 +199,9 @@ class SlotCache:
         It runs as a task, since a restore must end with its checksum even if the client has left.
         """
         work = self._tasks.start(self._run_keeper(keeper, visit))
-        await asyncio.wait([work])
+        await asyncio.wait([work], timeout=_ARRANGE_TIMEOUT)
+        if not work.done():
+            raise RestoreError("its KV cache was not ready in time; the disk may have hung")
         if not work.cancelled() and (failure := work.result()):
             raise failure
 

@@ -113,7 +113,7 @@ class Store:
         """Use another folder from now on, and empty the present one."""
         if folder != self._folder:
             self.discard(list(self._snapshots.values()))
-            self._in_background(shutil.rmtree, self._snapshot_folder, True)
+            self.delete_folder(self._snapshot_folder)
             self._folder = folder
 
     def create_slot_folder(self) -> Path:
@@ -171,6 +171,9 @@ class Store:
     def delete_file(self, state: Path) -> None:
         """Delete a file from `create_state_file` that is not going to be added."""
         self._in_background(_delete, [state])
+
+    def delete_folder(self, folder: Path) -> None:
+        self._in_background(shutil.rmtree, folder, True)
 
     def note_use(self, snapshot: Snapshot) -> None:
         snapshot.used = time.time()

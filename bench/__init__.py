@@ -8,6 +8,7 @@ takes set times and next to no CPU; it replaces llama-server where only waiting 
     rows/       one module for each row, with its method at the top
     run         repeats a measurement, over contenders, and survives their failures
     contenders  configures and starts each program
+    bare_relay  is a contender: aiohttp with no logic of ours
     models      describes a workload's models once, for all contenders
     processes   starts, watches and stops processes
     client      sends requests and times them

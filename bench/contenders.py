@@ -146,6 +146,19 @@ class Nginx(Contender):
         self.server = self.serve([str(self.program), *files], self.port)
 
 
+class BareRelay(Contender):
+    """aiohttp alone, relaying to one backend. It shows how much of our cost is the library's."""
+
+    name = "bare aiohttp"
+
+    def start(self) -> None:
+        (model,), socket = self.models, str(self.folder / "backend.sock")
+        argv = [*model.argv(self.folder), "--alias", model.name, "--host", socket]
+        self._stack.callback(Server(argv, self.folder, self.port, self.env).stop)
+        relay = [sys.executable, "-m", "bench.bare_relay", str(self.port), socket]
+        self.server = self.serve(relay, self.port)  # its /health is the backend's
+
+
 class Router(Contender):
     """llama-server's router mode: by measured memory, or one model at a time if all conflict.
 
@@ -251,12 +264,6 @@ class Dealer(Contender):
         models = {model.name: self._entry(model) for model in self.models}
         return {"listen": f"{HOST}:{self.port}", "groups": groups, "models": models}
 
-    def metric(self, name: str) -> float:
-        """Return the sum of a metric's series."""
-        with Client(self.port) as client:
-            text = client.call("/metrics").body.decode()
-        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
-
     def warnings(self) -> list[str]:
         log = (self.folder / OUTPUT_LOG).read_text(errors="replace")
         return list(dict.fromkeys(re.findall(r"(?m)^\S+ \S+ (?:WARNING|ERROR) (.*)", log)))
@@ -267,7 +274,7 @@ class Dealer(Contender):
 
 
 SWAPPERS = (Dealer, LlamaSwap, Router)
-PROXIES = (*SWAPPERS, Nginx)
+PROXIES = (*SWAPPERS, BareRelay, Nginx)
 ALL = (*PROXIES, Direct)
 
 

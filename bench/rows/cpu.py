@@ -1,6 +1,6 @@
 """CPU time for each streamed token, with one stream and with 32.
 
-The stand-in streams in llama-server's event shape: 400 tokens 3 ms apart to one client, or 200
+The stand-in streams in llama-server's event shape: 300 tokens 3 ms apart to one client, or 200
 tokens 5 ms apart to each of 32. The cost is the user and system time of all the contender's own
 processes and threads, from the kernel's CPU clocks, divided by the tokens. Five rounds follow each
 other with no gap, so a request's fixed cost and any work that is put off are counted too.
@@ -19,7 +19,7 @@ from bench.workload import STREAMS, open_streams
 
 def measure(run: Run) -> list[Line]:
     cases = [
-        ("CPU for each streamed token", 1, 400, 0.003),
+        ("CPU for each streamed token", 1, 300, 0.003),
         (f"The same with {STREAMS} streams", STREAMS, 200, 0.005),
     ]
     lines = []

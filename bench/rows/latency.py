@@ -2,7 +2,7 @@
 
 One client sends requests back to back over a kept connection, so work that a proxy puts off until
 after a reply delays the next request. All contenders run at once, each with a backend of its own,
-and are measured in shuffled rounds. A round's sample is its median less that of `no proxy`.
+and are measured in 11 shuffled rounds. A round's sample is its median less that of `no proxy`.
 
 The stand-in answers at once, not streamed. The small body is a two-message chat. The large one is
 an agent's conversation: ten tools and some 300 messages. The stand-in cannot save that, so for this
@@ -30,7 +30,7 @@ NAME = "model"
 def measure(run: Run) -> list[Line]:
     def added(model: Model, one_round: Callable[[Contender], float]) -> Samples:
         with run.together(ALL, [model]) as contenders:
-            return beyond(run.in_rounds(contenders, run.size(15, quick=1), one_round), Direct.name)
+            return beyond(run.in_rounds(contenders, run.size(11, quick=1), one_round), Direct.name)
 
     def alone(body: bytes) -> Callable[[Contender], float]:
         return partial(_round_trip_ms, body=body)

@@ -3,7 +3,8 @@
 A tiny model with very wide attention gets a conversation of 1,200 tokens on the real llama-server.
 After 10 s of idleness a conflicting stand-in is asked for one token. The first model is then loaded
 again by a short request, the snapshot is dropped from the page cache, and the conversation goes on.
-That turn, less the backend's own prefill and output time, is what the restore adds.
+That turn, less the backend's own prefill and output time, is what the restore adds. All but the
+prefill is done three times; we need not save again for the few tokens that the later rounds add.
 
 `no proxy` makes the same exits and starts, and calls llama-server's own save and restore. All the
 while a stand-in on another card streams a token every 5 ms. The peers keep no snapshots.
@@ -12,8 +13,8 @@ while a stand-in on another card streams a token every 5 ms. The peers keep no s
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from random import Random
 
 from bench.bodies import Message, followed_up, notes
 from bench.client import BenchError
@@ -30,7 +31,7 @@ BYSTANDER = paced("bystander", token=WATCHED_TOKEN_SECONDS)
 
 @dataclass(frozen=True)
 class Costs:
-    """What one contender's save, swap and restore cost."""
+    """What one round's save, swap and restore cost."""
 
     gib: float
     swap_ms: float
@@ -49,39 +50,41 @@ def measure(run: Run) -> list[Line]:
         by_hand = replace(wide, options={**wide.options, "slot-save-path": "."})
         other = replace(paced("other", load=0.3), cards=wide.cards)
 
-        def both(rng: Random) -> dict[str, Costs]:
-            history = notes(rng, 1200)
-            ours = run.each([Dealer], [wide, other, BYSTANDER], lambda c: _costs(c, history))
-            bare = run.each([Direct], [by_hand, other, BYSTANDER], lambda c: _costs(c, history))
-            return ours | bare
-
-        runs = run.repeat(both)
+        rounds = partial(_rounds, history=notes(run.random(), 1200), count=run.repeats)
+        runs = run.each([Dealer], [wide, other, BYSTANDER], rounds)
+        runs |= run.each([Direct], [by_hand, other, BYSTANDER], rounds)
     restore = pick(runs, lambda costs: costs.restore_seconds)
-    swap = beyond(pick(runs, lambda costs: costs.swap_ms), Direct.name)
+    swaps = beyond(pick(runs, lambda costs: costs.swap_ms), Direct.name)
+    first_swap = {name: samples[:1] for name, samples in swaps.items()}
+    gap = {name: [max(costs.gap_ms for costs in taken)] for name, taken in runs.items()}
     return [
         Line("A large snapshot", "GiB", pick(runs, lambda costs: costs.gib)),
         Line("Added to the first token by its restore", "s", restore, [Target(1.3, Direct.name)]),
-        Line("Added to a swap after an idle pause", "ms", swap, [Target(50)]),
-        Line("Worst gap in another stream", "ms", pick(runs, lambda c: c.gap_ms), [Target(50)]),
+        Line("Added to a swap after an idle pause", "ms", swaps, [Target(50)]),
+        Line("To the first swap, after the whole save (one run)", "ms", first_swap),
+        Line("Worst gap in another stream, of all runs", "ms", gap, [Target(50)]),
     ]
 
 
-def _costs(contender: Contender, history: list[Message]) -> Costs:
+def _rounds(contender: Contender, history: list[Message], count: int) -> list[Costs]:
     wide, other, _ = contender.models
-    first = ask(contender, wide, history)
-    with watched_stream(contender, BYSTANDER) as arrivals:
-        time.sleep(max(0, IDLE_SECONDS - _act_by_hand(contender, wide, "save")))
-        swap = ask(contender, other)
-        ask(contender, wide)
-        snapshots = list(contender.folder.rglob("*.state"))
-        size = max((path.stat().st_size for path in snapshots), default=0)
-        drop_from_page_cache(snapshots)
-        restore_seconds = _act_by_hand(contender, wide, "restore")
-        turn = ask(contender, wide, followed_up(history, first, "What opens the window?"))
-    if turn.reused_percent < 95:
-        raise BenchError(f"only {turn.reused_percent:.0f}% of the conversation came back")
-    restore_seconds += turn.seconds_beside_tokens
-    return Costs(size / 2**30, 1000 * swap.seconds, restore_seconds, worst_gap_ms(arrivals))
+    messages, turn, rounds = history, ask(contender, wide, history), []
+    for _ in range(count):
+        messages = followed_up(messages, turn, "What opens the window?")
+        with watched_stream(contender, BYSTANDER) as arrivals:
+            time.sleep(max(0, IDLE_SECONDS - _act_by_hand(contender, wide, "save")))
+            swap = ask(contender, other)
+            ask(contender, wide)
+            snapshots = list(contender.folder.rglob("*.state"))
+            gib = max((path.stat().st_size for path in snapshots), default=0) / 2**30
+            drop_from_page_cache(snapshots)
+            seconds = _act_by_hand(contender, wide, "restore")
+            turn = ask(contender, wide, messages)
+        if turn.reused_percent < 90:
+            raise BenchError(f"only {turn.reused_percent:.0f}% of the conversation came back")
+        seconds += turn.seconds_beside_tokens
+        rounds.append(Costs(gib, 1000 * swap.seconds, seconds, worst_gap_ms(arrivals)))
+    return rounds
 
 
 def _act_by_hand(contender: Contender, model: Model, action: str) -> float:

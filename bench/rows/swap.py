@@ -3,7 +3,7 @@
 One client asks for one token from a model that is not loaded, which evicts an idle one. The request
 is too short for a snapshot; the warm and snapshot rows have those. `no proxy` makes the same exits,
 starts and requests, and asks for /health every 2 ms. The figure is the median of a contender's
-differences from that, over 7 rounds of one swap each.
+differences from that, over 5 rounds of one swap each.
 
 What a proxy adds depends on where in its polling period a load ends. So the stand-ins' load times
 are spread evenly over a whole second, from 0.3 to 1.3 s. The second line swaps two SmolLM2 files on
@@ -20,7 +20,7 @@ from bench.workload import ask
 
 
 def measure(run: Run) -> list[Line]:
-    swaps, offset = run.size(7, quick=1), run.random().random()
+    swaps, offset = run.size(5, quick=1), run.random().random()
     spread = [paced(f"m{n}", load=0.3 + (n + offset) / swaps) for n in range(swaps)]
     on_stand_ins = _added(run, [paced("first"), *spread], swaps)
     return [

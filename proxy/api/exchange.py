@@ -194,14 +194,14 @@ class Exchange:
                 self.work.slot = None
 
     async def _serve_on_next_backend(self) -> Outcome:
-        call, turn = self.call, self._turn
+        call, turn, session = self.call, self._turn, self._request.headers.get("X-Session-Id")
         if self.leases:
             self._dispatcher.release(self.leases[-1])
         self.backend = self._granted_at = None
         self.leases.append(
             self._dispatcher.lease(
                 call.model.name,
-                conversation=turn.conversation if turn else None,
+                conversation=session or (turn.conversation if turn else None),
                 priority=call.priority,
                 needs_slot=call.takes_slot,
             )

@@ -45,15 +45,19 @@ def test_parallel_conversations_get_a_copy_each_and_stay_on_it(dealer):
     model = {"cmd": dealer.standin(), "groups": ["g0", "g1"], "replicas": 2}
     dealer.start({"groups": GROUPS, "models": {"a": model}})
 
-    def turn(opening, later=(), prefill=0):
+    def turn(opening, later=(), prefill=0, session=None):
         messages = [{"role": "user", "content": text} for text in (opening, *later)]
+        headers = {"x-session-id": session} if session else {}
         body = {"model": "a", "messages": messages, "x": {"prefill": prefill}}
-        return dealer.post("/v1/chat/completions", body).json()["echo"]["pid"]
+        return dealer.post("/v1/chat/completions", body, headers=headers).json()["echo"]["pid"]
 
     with ThreadPoolExecutor() as pool:
         homes = list(pool.map(lambda opening: turn(opening, prefill=2), "xy"))
     assert homes[0] != homes[1]
     assert [turn(opening, ["more"]) for opening in "yxxy"] == [homes[n] for n in (1, 0, 0, 1)]
+    with ThreadPoolExecutor() as pool:
+        homes = list(pool.map(lambda session: turn("z", prefill=1, session=session), "st"))
+    assert [turn("compacted", session=session) for session in "ts"] == homes[::-1] != homes
 
 
 def test_another_engine_runs_as_written_and_holds_its_card_until_stop_cmd_ends(dealer):

@@ -16,6 +16,8 @@ TIME_SLICE_PER_SWAP_COST = 2
 LINGER_PER_PAUSE = 2
 LINGER_PER_SWAP_COST = 0.05
 FIRST_REQUEST_SECONDS = 30  # for a person to send a message to the model that they have loaded
+# The same while another load by hand waits: time for the message that the chat page has held back.
+HELD_BACK_REQUEST_SECONDS = 5
 QUIET_SECONDS = 30  # the least idle time of a victim before a low request may evict it
 
 
@@ -60,8 +62,9 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
     end = time_slice_end(state, victim, incoming)
     if is_busy(state, victim):
         return end
-    if victim.awaits_first_request and not queue.loads_by_hand:
-        return min(end, victim.last_used + FIRST_REQUEST_SECONDS)
+    if victim.awaits_first_request:
+        seconds = HELD_BACK_REQUEST_SECONDS if queue.loads_by_hand else FIRST_REQUEST_SECONDS
+        return min(end, victim.last_used + seconds)
     linger = linger_seconds(state.histories[name].pauses, cost, _waiters_for(state, victim))
     return min(end, victim.last_used + linger)
 

@@ -373,13 +373,13 @@ def test_a_model_loaded_by_hand_stays_for_the_message_that_follows():
 
 
 def test_a_model_loaded_by_hand_gives_way_to_the_next_such_load_or_in_time():
-    for reason, seconds in ((Reason.MANUAL, 0), (Reason.REQUEST, 30)):
+    for reason, seconds in ((Reason.MANUAL, 5), (Reason.REQUEST, 30)):
         rig = Rig(first="0", second="0")
         rig.request("pick", "first", reason=Reason.MANUAL)
         rig.ready("first", after=100)
         rig.release("pick")
-        said = rig.request("next", "second", reason=reason) + rig.wait(seconds)
-        assert said == ["evict first: conflict"]
+        assert rig.request("next", "second", reason=reason) + rig.wait(seconds - 1) == []
+        assert rig.wait(1) == ["evict first: conflict"]
 
 
 @pytest.mark.parametrize("tentative", [True, False])

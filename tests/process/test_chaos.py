@@ -25,7 +25,7 @@ def settle(dealer):
     eventually(lambda: dealer.metric("dealer_backends") == 0)
     assert dealer.metric("dealer_running_requests") == dealer.metric("dealer_queued_requests") == 0
     assert not [start for start in dealer.events("start")[-50:] if is_alive(start["pid"])]
-    return dealer.metric("process_open_fds"), dealer.metric("process_resident_memory_bytes")
+    return dealer.metric("process_open_fds"), int(dealer.metric("process_resident_memory_bytes"))
 
 
 def backends_of_requests(dealer):
@@ -70,7 +70,7 @@ def assert_every_failure_was_injected(dealer, crowd, saboteur):
 async def test_a_storm_with_hang_ups_loses_no_reply(dealer):
     crowd = Crowd(dealer, SEED)
     dealer.start(Saboteur(dealer, crowd, SEED).configuration() | {"timeouts": {}})
-    await crowd.run(range(400), is_faulty=False)
+    await crowd.run(range(0, 4000, 10), is_faulty=False)  # through several fashions
     assert not crowd.failures and crowd.endings["answered"] >= 300
     assert len(dealer.events("start")) > len(MODELS)
     assert len(backends_of_requests(dealer)) >= crowd.endings["answered"]
@@ -94,9 +94,7 @@ async def test_chaos_accounts_for_every_request_and_leaves_nothing(dealer):
     hung = assert_every_failure_was_injected(dealer, crowd, saboteur)
     saves, hits = (dealer.metric(f"dealer_kv_{name}_total") for name in ("saves", "hits"))
     print(dict(crowd.endings), dict(saboteur.done), f"{hung} hung, {saves} saves, {hits} hits,")
-    print(
-        f"{len(dealer.events('start'))} loads, {memory / 2**20:.0f} to {memory_after / 2**20:.0f} MiB"
-    )
+    print(f"{len(dealer.events('start'))} loads, {memory >> 20} to {memory_after >> 20} MiB")
     assert crowd.endings.total() >= REQUESTS
     assert saves and hits, "the KV store was off"
     assert memory_after < memory + (15 << 20)

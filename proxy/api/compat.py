@@ -148,9 +148,9 @@ def _error_as_content(call: Call, message: str) -> bytes:
     """Return the error as part of the answer, since llama.cpp's chat page shows no error events."""
     if call.chat_page_name is None:
         return b""
-    # This becomes part of the conversation, so the log lines that follow the cause are left out.
-    cause, _, log_lines = message.partition("\n")
-    hint = "; its log is at /ui" if log_lines else ""
-    delta = {"content": f"\n\n[Error: {cause}{hint}]"}
+    # The log lines of a failed load are indented, which Markdown shows as they are.
+    summary, *log_lines = message.split("\n")
+    shown = "\n".join(f"    {line.strip()}" for line in log_lines)
+    delta = {"content": f"\n\n[Error: {summary}]\n\n{shown}".rstrip()}
     choice = {"index": 0, "delta": delta, "finish_reason": None}
     return data_event({"object": "chat.completion.chunk", "choices": [choice]})

@@ -169,6 +169,10 @@ class ModelRoutes:
 
     async def _props(self, request: web.Request) -> web.StreamResponse:
         if "model" in request.query:
+            model = self._dispatcher.choose(request.query["model"]).model
+            is_for_picker = model.settings.is_llama and compat.is_chat_page(request)
+            if is_for_picker and (own := await self._backend_props(model)):
+                return json_response(own | {"ui": True})  # or it hides a model with --no-webui
             return await self._get_from_backend(request)
         catalog = self._catalog()
         ui_settings = await self._page_settings.read(catalog)
@@ -191,13 +195,21 @@ class ModelRoutes:
         }
         return json_response(props | router)
 
-    async def _props_of(self, catalog: Catalog, name: str) -> dict[str, Any]:
-        """Return a model's /props: its backend's, or else what is known without a load."""
-        for backend in self._dispatcher.ready_backends(self._dispatcher.choose(name).model.name):
+    async def _backend_props(self, model: Model) -> dict[str, Any] | None:
+        """Return the /props of the model's server, if that runs and has them."""
+        for backend in self._dispatcher.ready_backends(model.name)[:1]:
             with contextlib.suppress(BackendError, TimeoutError):
                 props = await asyncio.wait_for(backend.client.call("/props"), _PROPS_TIMEOUT)
-                if isinstance(props, dict) and "role" not in props:
+                if isinstance(props, dict):
                     return props
+        return None
+
+    async def _props_of(self, catalog: Catalog, name: str) -> dict[str, Any]:
+        """Return a model's /props: its backend's, or else what is known without a load."""
+        model = self._dispatcher.choose(name).model
+        # A url is not asked, since one that leads back to a proxy could ask in a circle.
+        if not model.is_remote and (props := await self._backend_props(model)):
+            return props
         metadata = (await self._metadata.metadata(catalog, [name]))[name]
         has = metadata.inputs.__contains__
         return {

@@ -35,10 +35,10 @@ def starts(dealer, folder="bin"):
     return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
-def test_a_later_builds_files_need_no_key_and_nothing_else_opens(dealer):
+def test_the_files_need_no_key_and_nothing_else_opens(dealer):
     model = install(dealer, FILES | SERVICE_WORKER)
     model["cmd"] = f"env CUDA_VISIBLE_DEVICES=1 {model['cmd']}"
-    model["env"]["LLAMA_ARG_MODEL"] = "a.gguf"
+    model["env"] |= {"LLAMA_ARG_MODEL": "a.gguf", "MTMD_BACKEND_DEVICE": "CUDA0"}
     dealer.start({"api_keys": ["open-sesame"], "models": {"a": model, "b.json": model}})
     assert not starts(dealer)
     with ThreadPoolExecutor() as pool:
@@ -58,7 +58,8 @@ def test_a_later_builds_files_need_no_key_and_nothing_else_opens(dealer):
     (start,) = starts(dealer)
     assert not is_alive(start["pid"])
     assert "-m" not in start["argv"]
-    assert "LLAMA_ARG_MODEL" not in start["env"]
+    # A projector's card is masked here, and llama-server exits if it cannot find that card.
+    assert not {"LLAMA_ARG_MODEL", "MTMD_BACKEND_DEVICE"} & start["env"].keys()
     assert start["env"]["CUDA_VISIBLE_DEVICES"] == start["env"]["ROCR_VISIBLE_DEVICES"] == "-1"
 
 
@@ -69,6 +70,9 @@ def test_the_files_are_kept_until_the_binary_changes(dealer):
     assert len(starts(dealer)) == 1
     install(dealer, {"/": "new"})
     assert dealer.get("/", headers=known).data == b"new"
+    (dealer.folder / "bin" / "libllama-server.so").write_text("rebuilt, unlike the program")
+    dealer.get("/")
+    assert len(starts(dealer)) == 3
 
 
 def test_without_a_page_the_root_leads_to_the_status_page(dealer):

@@ -81,7 +81,7 @@ def running_proxy(tmp_path_factory, llama_server, models, remote_url):
         configured = {
             "embed": {"cmd": embed, "preload": True},
             "alpha": tiny(llama_server, models, 7, f"--ui-config-file {folder}/ui.json"),
-            "beta": tiny(llama_server, models, 12) | {"aliases": brief},
+            "beta": tiny(llama_server, models, 12, "--no-webui") | {"aliases": brief},
             "hf.co/org/name": tiny(llama_server, models, 5),
             "gated": tiny(gated, models, 6),
             "broken": tiny(llama_server, models, 1, f"--lora {folder}/ui.json"),

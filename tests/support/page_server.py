@@ -1,4 +1,4 @@
-"""A stand-in for a later llama-server with no model: hashed names, folders and gzip only.
+"""A stand-in for a llama-server with no model: hashed names, folders and gzip only.
 
 It logs its start to `starts`, next to the file of paths and texts that PAGE_FILES names.
 """

@@ -8,7 +8,7 @@ from proxy.api.compat import BackendReplyError, after_backend_error, failure_eve
 from proxy.api.routing import Call
 from proxy.errors import ApiError
 
-CRASH = ApiError(502, "server_error", "a crashed\n  a line of its log")
+CRASH = ApiError(502, "server_error", "a failed\n  a line of its log")
 OVERFLOW = b'{"error":{"code":400,"type":"exceed_context_size_error","message":"too long"}}'
 
 
@@ -24,7 +24,7 @@ def data(events):
 def test_only_the_chat_page_gets_the_error_as_content():
     assert data(failure_events(call(), CRASH, "")) == [{"error": CRASH.detail()}, "[DONE]"]
     shown, *rest = data(failure_events(call(chat_page_name="a"), CRASH, ""))
-    assert shown["choices"][0]["delta"]["content"] == "\n\n[Error: a crashed; its log is at /ui]"
+    assert shown["choices"][0]["delta"]["content"] == "\n\n[Error: a failed]\n\n    a line of its log"
     assert rest == [{"error": CRASH.detail()}, "[DONE]"]
     assert after_backend_error(call(), "full") == b""
     assert data(after_backend_error(call(chat_page_name="a"), "full"))[-1] == "[DONE]"

@@ -22,7 +22,7 @@ from proxy.backends.backend import Backend
 from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Target
 from proxy.concurrency import SingleFlight, in_thread
-from proxy.errors import BackendError
+from proxy.errors import ApiError, BackendError
 from proxy.llama import flags
 from proxy.process.child import Supervisor
 from proxy.records import Priority
@@ -169,8 +169,8 @@ class Picks:
         ends: list[asyncio.Future[Any]] = [load, pick.superseded]
         timeout = compat.longest_wait_for_status(request, self._catalog().config.timeouts)
         await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if load.done() and not load.cancelled():
-            load.result()
+        if load.done() and not load.cancelled() and isinstance(e := load.exception(), ApiError):
+            raise ApiError(e.status, e.kind, compat.in_one_line(str(e)), e.headers, e.outcome)
 
     def withdraw(self, request: web.Request) -> None:
         """Act on Stop for a message that the page still holds back until its model has loaded.

@@ -22,6 +22,7 @@ from proxy.records import Outcome
 
 _DONE = b"data: [DONE]\n\n"
 _OVERFLOW = "exceed_context_size_error"
+_LOGGED_ERROR = re.compile(r"[\d.]+ E (.+)")  # "0.00.754.360 E gguf_init: invalid magic"
 _SET_BY_REVERSE_PROXIES = ("X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via")
 
 
@@ -111,6 +112,20 @@ def entry_for_chat_page(entry: dict[str, Any]) -> dict[str, Any]:
     return entry | {"id": name, "aliases": [entry["id"], *entry["aliases"]]}
 
 
+def in_one_line(message: str) -> str:
+    """Shorten a failed load's message for the chat page, which runs lines together.
+
+    Of its indented log lines this keeps the first error, which the others follow from, or else the
+    last line. Advice, which is not indented, stays.
+    """
+    summary, *rest = message.split("\n")
+    if not (log_lines := [line.strip() for line in rest if line.startswith(" ")]):
+        return " ".join([summary, *rest])
+    errors = (match[1] for line in log_lines if (match := _LOGGED_ERROR.match(line)))
+    advice = (line for line in rest if not line.startswith(" "))
+    return ". ".join([f"{summary}: {next(errors, log_lines[-1])}", *advice])
+
+
 def opening_event(call: Call) -> bytes:
     """Return the event with which a stream to llama.cpp's chat page begins.
 
@@ -148,9 +163,6 @@ def _error_as_content(call: Call, message: str) -> bytes:
     """Return the error as part of the answer, since llama.cpp's chat page shows no error events."""
     if call.chat_page_name is None:
         return b""
-    # The log lines of a failed load are indented, which Markdown shows as they are.
-    summary, *log_lines = message.split("\n")
-    shown = "\n".join(f"    {line.strip()}" for line in log_lines)
-    delta = {"content": f"\n\n[Error: {summary}]\n\n{shown}".rstrip()}
+    delta = {"content": f"\n\n[Error: {in_one_line(message)}]"}
     choice = {"index": 0, "delta": delta, "finish_reason": None}
     return data_event({"object": "chat.completion.chunk", "choices": [choice]})

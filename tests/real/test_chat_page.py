@@ -66,10 +66,10 @@ def running_proxy(tmp_path_factory, llama_server, models, remote_url):
     folder = tmp_path_factory.mktemp("chat-page")
     (folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
     (folder / "ui.json").write_text('{"theme": "dark"}')
-    # A load, which alone has --host, lasts until the test lets it go on.
+    # Its load (the run with --host) waits for the test. A slow load earns a longer time slice.
     gated = script(
         folder / "gated" / "llama-server",
-        f'case "$*" in *--host*) until [ -e {folder}/go ]; do sleep 0.1; done;; esac\n'
+        f'case "$*" in *--host*) until [ -e {folder}/go ]; do sleep 3; done;; esac\n'
         f'exec {llama_server} "$@"',
     )
     smol = f"{llama_server} -m {models}/smol-q8.gguf -c 4096 -t 1 --no-warmup"
@@ -112,7 +112,6 @@ def page(browser, tmp_path):
         page = context.new_page()
         yield page
         page.screenshot(path=tmp_path / "page.png")
-        (tmp_path / "aria.txt").write_text(page.locator("body").aria_snapshot())
     expect.set_options(timeout=None)
 
 
@@ -261,14 +260,12 @@ def test_reasoning_can_be_ended_early(proxy, page):
     press(page, "Stop")
 
 
-def test_a_picked_model_stays_for_the_message_that_follows(proxy, page):
-    visit(page, proxy, "remote")
-    pick(page, "remote", "gated")
-    eventually(lambda: proxy.metric("dealer_launches_total", model="gated"))
-    proxy.post("/models/load", {"model": "alpha"})
-    (proxy.folder / "go").touch()
-    expect(page.get_by_text("Model loaded: gated")).to_be_visible()
+def test_a_model_stays_for_the_message_that_it_was_loaded_for(proxy, page):
+    visit(page, proxy, "gated")
     send(page)
+    eventually(lambda: proxy.metric("dealer_launches_total", model="gated"))
+    proxy.post("/models/load", {"model": "alpha"})  # as another person's page would
+    (proxy.folder / "go").touch()
     expect_answer(page, 0, words=6)
     assert proxy.metric("dealer_launches_total", model="gated") == 1
 
@@ -291,6 +288,7 @@ def test_a_model_that_cannot_be_had_says_why(proxy, page, model, cause):
     visit(page, proxy, model)
     send(page)
     expect(page.get_by_role("alertdialog")).to_contain_text(cause)
+    expect(page.get_by_role("alertdialog")).not_to_contain_text("exiting")  # the rest of the log
     assert proxy.get(f"/v1/models/{model}").json()["status"] == {
         "value": "unloaded",
         "failed": True,
@@ -329,13 +327,12 @@ def test_the_page_of_build_9222_works_and_its_server_sees_no_card(
     seen = dealer.folder / "devices"
     wrapper = script(
         dealer.folder / "bin" / "llama-server",
-        f'case "$*" in *"--device none") {old_llama_server} --list-devices > {seen};; esac\n'
+        f'case "$*" in --host*) {old_llama_server} --list-devices > {seen};; esac\n'
         f'exec {old_llama_server} "$@"',
     )
-    model = tiny(wrapper, models, 7, "--device Vulkan0")
-    del model["groups"]
-    dealer.start({"models": {"alpha": model}}, vulkan_env)
+    dealer.start({"groups": GROUPS, "models": {"alpha": tiny(wrapper, models, 7)}}, vulkan_env)
     visit(page, dealer, "alpha")
+    assert "Vulkan0" in dealer.get("/api/status").data.decode()
     assert "Vulkan" not in seen.read_text()
     send(page)
     expect_answer(page, 0, words=7)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.api.compat import BackendReplyError, after_backend_error, failure_events
+from proxy.api.compat import BackendReplyError, after_backend_error, failure_events, in_one_line
 from proxy.api.routing import Call
 from proxy.errors import ApiError
 
@@ -21,10 +21,15 @@ def data(events):
     return [text if text == "[DONE]" else json.loads(text) for text in texts]
 
 
+def test_a_failed_load_in_one_line_keeps_its_first_error_and_the_advice():
+    log = "\n  0.1 W fit: odd\n  0.2 E alloc: out of memory\n  0.3 E exiting\n"
+    assert in_one_line(f"a failed{log}Lower -c.") == "a failed: alloc: out of memory. Lower -c."
+
+
 def test_only_the_chat_page_gets_the_error_as_content():
     assert data(failure_events(call(), CRASH, "")) == [{"error": CRASH.detail()}, "[DONE]"]
     shown, *rest = data(failure_events(call(chat_page_name="a"), CRASH, ""))
-    assert shown["choices"][0]["delta"]["content"] == "\n\n[Error: a failed]\n\n    a line of its log"
+    assert shown["choices"][0]["delta"]["content"] == "\n\n[Error: a failed: a line of its log]"
     assert rest == [{"error": CRASH.detail()}, "[DONE]"]
     assert after_backend_error(call(), "full") == b""
     assert data(after_backend_error(call(chat_page_name="a"), "full"))[-1] == "[DONE]"

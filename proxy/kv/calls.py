@@ -9,6 +9,7 @@ import orjson
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from proxy.errors import BackendError, BackendStatusError
+from proxy.kv.prompt import with_fields
 from proxy.llama.client import BackendClient
 from proxy.llama.usage import from_timings, from_usage
 from proxy.records import Usage
@@ -196,10 +197,26 @@ class SlotCalls:
         )
         return Evaluation(prediction, reply.timings.cache_n, reply.timings.prompt_per_second or 0)
 
-    async def prefill(self, route: str, body: bytes, timeout: float | None) -> Usage | None:
-        """Send a request whose reply is of no interest, and return what it says of its prompt."""
-        reply = _parse(dict[str, Any], route, await self._call(route, body, timeout))
+    async def prefill(
+        self, slot: int, route: str, body: bytes, timeout: float | None
+    ) -> Usage | None:
+        """Prefill a request's prompt in a slot, and return what the server counted."""
+        earlier = await self._status(slot)
+        limits = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
+        body = with_fields(body, {"id_slot": slot, "stream": False, **dict.fromkeys(limits, 1)})
+        try:
+            reply = _parse(dict[str, Any], route, await self._call(route, body, timeout))
+        except BackendStatusError as error:
+            # With some templates the server fails to parse a reply of one token, after the prefill.
+            now = await self._status(slot)
+            is_new = earlier and now and now.id_task != earlier.id_task
+            if error.status != 500 or not (is_new and now and now.tokens):
+                raise
+            return Usage(now.tokens, 0, 1)  # an idle slot no longer tells how many were cached
         return from_timings(reply.get("timings")) or from_usage(reply.get("usage"))
+
+    async def _status(self, slot: int) -> SlotStatus | None:
+        return next((status for status in await self.slots() if status.id == slot), None)
 
     async def _call(
         self, path: str, payload: object = None, timeout: float | None = _QUESTION_TIMEOUT

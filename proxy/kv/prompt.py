@@ -103,12 +103,6 @@ def with_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
     return b",".join((memoryview(body)[: body.rindex(b"}")], orjson.dumps(fields)[1:]))
 
 
-def prefill_only(body: bytes) -> bytes:
-    """Return a request that prefills the same prompt and generates next to nothing."""
-    limits = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
-    return with_fields(body, {"stream": False, **dict.fromkeys(limits, 1)})
-
-
 def head_only(route: str, body: bytes) -> bytes | None:
     """Return a request with the same tools and system prompt, and a question of one token.
 

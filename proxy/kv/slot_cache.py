@@ -11,7 +11,7 @@ from proxy.kv.calls import SlotCalls
 from proxy.kv.contents import after_turn
 from proxy.kv.model_cache import ModelCache
 from proxy.kv.occupancy import Held
-from proxy.kv.prompt import Prompt, head_only, prefill_only, with_fields
+from proxy.kv.prompt import Prompt, head_only, with_fields
 from proxy.kv.server import examine
 from proxy.kv.slot_keeper import SlotKeeper, Visit
 from proxy.kv.store import Snapshot
@@ -122,12 +122,12 @@ class SlotCache:
 
     async def prefill_and_save(self, visit: Visit) -> Usage | None:
         """Prefill a prompt and save it at once. Returns None if the prefill failed."""
-        visit.body, usage = prefill_only(visit.body), None
+        usage = None
         try:
-            body = await self.enter(visit)
+            await self.enter(visit)
             if not (keeper := self._keeper) or visit.slot is None:
                 return None
-            usage = await keeper.calls.prefill(visit.route, body, timeout=None)
+            usage = await keeper.calls.prefill(visit.slot.id, visit.route, visit.body, None)
             async with self._lock:
                 self.leave(visit, usage)
                 await keeper.save_now(visit)

@@ -15,7 +15,7 @@ from proxy.kv.contents import Contents, after_turn
 from proxy.kv.costs import LEAST_TOKENS, Costs
 from proxy.kv.model_cache import ModelCache
 from proxy.kv.occupancy import TAKEN_SHARE, Held, RamCache, Slot
-from proxy.kv.prompt import Prompt, prefill_only, with_fields
+from proxy.kv.prompt import Prompt
 from proxy.kv.server import Server
 from proxy.kv.store import Snapshot
 from proxy.kv.transfers import Transfers, Verification
@@ -311,8 +311,8 @@ class SlotKeeper:
         self._ram.remove(held)
         # If it has left the RAM cache after all, the server begins to prefill all of it.
         worth = self._costs.prefill_seconds(self.transfers.unsaved_tokens(held))
-        body = with_fields(prefill_only(body), {"id_slot": slot.id})
-        await self.calls.prefill(route, body, min(max(worth, _LEAST_RECALL_TIMEOUT), SAVE_TIMEOUT))
+        timeout = min(max(worth, _LEAST_RECALL_TIMEOUT), SAVE_TIMEOUT)
+        await self.calls.prefill(slot.id, route, body, timeout)
         slot.held = Held(unanswered, None)
         await self.transfers.save(slot.id, slot.held)
 

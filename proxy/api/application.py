@@ -75,7 +75,16 @@ class HttpApi:
                 catalog, dispatcher, metadata, servers, picks, bodies, inference.get_by_query
             ).routes(),
             *StatusRoutes(
-                catalog, config_problem, dispatcher, relay, holds, kv, sampler, history, logs
+                catalog,
+                config_problem,
+                dispatcher,
+                servers,
+                relay,
+                holds,
+                kv,
+                sampler,
+                history,
+                logs,
             ).routes(),
             *ActionRoutes(catalog, dispatcher, relay, bodies).routes(),
             *RequestRoutes(dispatcher, relay, history).routes(),

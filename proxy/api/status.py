@@ -13,6 +13,7 @@ from proxy.api.relay import Relay
 from proxy.api.requests import from_history, whole_number
 from proxy.api.responses import Route, uncached_json
 from proxy.backends.dispatcher import Dispatcher
+from proxy.backends.server_states import ServerStates
 from proxy.catalog.models import Catalog, Model
 from proxy.gpu.card import CardReading
 from proxy.gpu.sampler import Sampler
@@ -37,6 +38,7 @@ class StatusRoutes:
         catalog: Callable[[], Catalog],
         config_problem: Callable[[], str | None],
         dispatcher: Dispatcher,
+        servers: ServerStates,
         relay: Relay,
         holds: HoldRoutes,
         kv: KvManager,
@@ -47,6 +49,7 @@ class StatusRoutes:
         self._catalog = catalog
         self._config_problem = config_problem
         self._dispatcher = dispatcher
+        self._servers = servers
         self._relay = relay
         self._holds = holds
         self._kv = kv
@@ -62,6 +65,7 @@ class StatusRoutes:
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
+        await self._servers.refresh(m for m in self._catalog().models.values() if m.is_remote)
         catalog, view, rates = self._catalog(), self._dispatcher.view(), self._relay.live_rates()
         owners = _owners_by_card(view)
         # After a reload, a card that is no longer configured may still be in use.
@@ -109,6 +113,7 @@ class StatusRoutes:
                 "ends_at": model.trial.ends_at,
             },
             "state": "remote" if model.is_remote else view.state,
+            "server": self._servers.of(model) if model.is_remote or view.backends else None,
             "copies": [self._backend(backend, rates) for backend in view.backends],
             "load": self._dispatcher.forecast(model.name) if can_load else None,
             "load_seconds": view.load_seconds,

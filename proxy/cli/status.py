@@ -78,6 +78,8 @@ def _layers(model: Row) -> str:
 def _notes(model: Row) -> str:
     backends, usual = model["copies"], model["load_seconds"]
     notes = ["pinned"] if model["pinned"] else []
+    if (server := model["server"]) and server["status"] != "loaded":
+        notes.append(server["error"] or server["status"])
     if trial := model["trial"]:
         notes.append(f"trying {trial['flags']} until {short_time(trial['ends_at'])}")
     if replies := sum(backend["replies"] for backend in backends):

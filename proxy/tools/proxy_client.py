@@ -29,12 +29,6 @@ class ProxyClient:
     url: str
     key: str | None = field(default=None, repr=False)
 
-    @classmethod
-    def find(
-        cls, config: Path | None, url: str | None = None, key: str | None = None
-    ) -> "ProxyClient":
-        return find_proxy(os.environ, config, url, key)
-
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.key}"} if self.key else {}

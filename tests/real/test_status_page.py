@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,7 +138,8 @@ def test_a_real_server_shows_its_prefill_speed_and_errors(
 
 
 def test_a_load_says_what_it_evicts_and_works_by_keyboard(page, dealer, visit):
-    visit({"all": on(dealer, "all", "--x-load 2"), "pin": on(dealer, "spare", pinned=True)})
+    more = {"all": on(dealer, "all", "--x-load 2"), "pin": on(dealer, "spare", pinned=True)}
+    visit(more, timeouts={"turn": 0.1})
     reply = dealer.chat("solo", stream=True, stall_after=1)
     expect(row(page, "all").locator(".notice")).to_have_text("evicts solo")
     expect(row(page, "pair").locator(".notice")).to_be_empty()
@@ -243,7 +245,7 @@ def test_every_wait_names_whom_it_is_for_and_force_ends_them(page, dealer, visit
     expect(flight).to_contain_text(["solo", "highwaiting for cards", "pair"])
 
     flight.first.locator(".id button").click()
-    expect(page.locator("#request")).to_contain_text("output1 token")
+    expect(page.locator("#request")).to_contain_text(re.compile(r"Phaseoutput\d token"))
     press(page, "Close")
     press(page, "Unload solo")
     page.get_by_label("Force").check()
@@ -316,6 +318,14 @@ def test_a_reply_still_counts_after_its_model_is_renamed(page, dealer, visit):
     reply.close()
 
 
+def test_a_remote_server_that_is_down_says_so(page, dealer, visit):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        visit({"far": {"url": f"http://127.0.0.1:{closed.getsockname()[1]}"}})
+        expect(row(page, "far")).to_contain_text("cannot be reached")
+        assert "cannot be reached" in dealer.run("status", "--url", dealer.url).stdout
+
+
 def test_keys(page, dealer, visit):
     def enter(key):
         page.get_by_label("A key from").fill(key)
@@ -326,7 +336,7 @@ def test_keys(page, dealer, visit):
     enter("sesame")
     expect(page.get_by_text("refused that key")).to_be_visible()
     enter("sesame-guest")
-    expect(page.get_by_text("may only list models")).to_be_visible()
+    expect(page.locator("#key-problem")).to_contain_text("may only list models")
     enter("sesame-ö ")
     press(page, "Load solo")
     expect(state(page, "solo")).to_have_text("loaded")
@@ -397,7 +407,7 @@ def test_the_past_outlasts_a_restart_and_a_trial_shows_beside_it(page, dealer, v
     expect(row(page, "qwen")).to_contain_text("trial-ub 1024 until")
     expect(page.locator(".banner:visible")).to_have_count(0)
     ask(500)
-    expect(page.locator("#requests td.name", has_text="qwen")).to_have_count(4)
+    expect(page.locator("#requests td.name", has_text=re.compile("^qwen$"))).to_have_count(4)
     expect(page.locator('.bar[title^="qwen from"]')).to_have_count(2)
     expect(page.locator("#log")).not_to_contain_text("modles")
 

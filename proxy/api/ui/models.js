@@ -68,6 +68,7 @@ function state(model) {
   const loading = model.copies.find((backend) => backend.state === "loading");
   const usual = model.load_seconds;
   const notes = [];
+  if (model.server && model.server.status !== "loaded") notes.push(model.server.error ?? model.server.status);
   if (model.copies.length > 1) notes.push(`${model.copies.length} backends`);
   if (repliesOf(model)) notes.push(counted(repliesOf(model), "reply", "replies"));
   if (speedOf(model)) notes.push(`${rate(speedOf(model))} tok/s`);

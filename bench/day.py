@@ -14,7 +14,6 @@ long under both, which leaves out what carrying the KV cache saves.
 import heapq
 import itertools
 import random
-import statistics
 from dataclasses import dataclass, replace
 
 from proxy.records import Priority, Reason
@@ -165,31 +164,3 @@ def replay(server: Server, tasks: list[Task], make) -> tuple[list[tuple[Task, fl
     if len(waits) != sum(len(task.steps) for task in tasks):
         raise RuntimeError("a request was never served")
     return waits, loads
-
-
-def report(seed: int) -> str:
-    lines = [
-        f"Means of {DAYS} simulated days (seed {seed}); a longest wait is the longest of all days.",
-        f"{'day':8}{'scheduler':26}{'waiting':>10}{'in chats':>10}{'longest':>9}{'in a chat':>11}"
-        f"{'loads':>7}{'ratio':>7}",
-    ]
-    for label, tasks_per_hour in (("quiet", 1.5), ("busy", 4)):
-        days = [working_day(seed * DAYS + n, tasks_per_hour) for n in range(DAYS)]
-        contenders = {
-            "baseline": (Baseline, days),
-            "llama-dealer": (dealer, days),
-            "llama-dealer, chats high": (dealer, [with_high_chats(day) for day in days]),
-        }
-        baseline = None
-        for name, (make, its_days) in contenders.items():
-            runs = [replay(FOUR_CARDS, day, make) for day in its_days]
-            waits = [seconds for run, _ in runs for _, seconds in run]
-            chats = [seconds for run, _ in runs for task, seconds in run if task.is_chat]
-            loads = statistics.mean(count for _, count in runs)
-            baseline = baseline or sum(waits)
-            lines.append(
-                f"{label:8}{name:26}"
-                f"{sum(waits) / DAYS / 60:6.0f} min{sum(chats) / DAYS / 60:6.0f} min"
-                f"{max(waits):7.0f} s{max(chats):9.0f} s{loads:7.0f}{sum(waits) / baseline:7.2f}"
-            )
-    return "\n".join(lines)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from proxy.records import Priority, Reason
 from proxy.scheduler import events, explain, slots, timeslice
@@ -330,6 +331,7 @@ class Scheduler:
             if placement and number < spec.replicas and spec.vram == backend.spec.vram:
                 self._update_backend(backend, spec, placement)
             else:
+                _widen_claim(backend, spec)
                 self._retire_for_reload(backend)
 
     def _update_backend(self, backend: Backend, spec: ModelSpec, placement: Placement) -> None:
@@ -368,6 +370,14 @@ def _same_placement(spec: ModelSpec, old: Placement) -> Placement | None:
         return None
     # A new measurement may call for another number of cards. That is no reason for a restart.
     return next((s.on(old.cards) for s in spreads if len(s.needs) == len(old.cards)), old)
+
+
+def _widen_claim(backend: Backend, spec: ModelSpec) -> None:
+    """Give a backend every card that its command is now known to use, until it has stopped."""
+    old = backend.placement
+    for new in spec.placements:
+        if new.revision == old.revision and {*new.cards} > {*old.cards}:
+            backend.placement, backend.booked = replace(old, cards=new.cards, needs=None), None
 
 
 def _as_configured(spec: ModelSpec) -> tuple[object, ...]:

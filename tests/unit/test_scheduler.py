@@ -346,6 +346,16 @@ def test_unlisted_cards_overlap_every_card(first, second):
     assert not can_coexist(spec("a", first, **small), spec("b", second, **small), rig.sizes)
 
 
+def test_a_process_that_turns_out_to_use_more_cards_keeps_them_until_it_is_gone():
+    rig = Rig(bare="0")
+    rig.load("bare")
+    rig.request("long", "bare")
+    rig.configure(bare="01", new="1")  # the same command, and a card that nobody had named
+    assert rig.request("r", "new") == []
+    assert rig.release("long") == ["evict bare: reload"]
+    assert rig.stopped("bare") == ["launch new on 1"]
+
+
 @pytest.mark.parametrize("change", ["files", "configuration", "by hand"])
 def test_a_change_or_a_load_by_hand_ends_a_back_off(change):
     rig = Rig(bad="0")

@@ -16,12 +16,11 @@ from proxy.api.responses import Route, json_lines, json_response
 from proxy.backends.dispatcher import Dispatcher, Hold
 from proxy.catalog.inventory import renamings
 from proxy.catalog.models import Catalog
-from proxy.catalog.trials import replace_file
 from proxy.concurrency import BackgroundTasks, in_thread
 from proxy.config.load import suggest
 from proxy.errors import ApiError, bad_request, cancelled, not_found
 from proxy.llama.devices import canonical, endpoint
-from proxy.paths import state_folder
+from proxy.paths import replace_file, state_folder
 from proxy.scheduler.view import HoldView, View
 
 log = logging.getLogger("dealer")

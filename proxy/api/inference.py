@@ -18,7 +18,6 @@ from proxy.api.routing import (
     backend_path,
     plain_call,
     routed_call,
-    served_name,
 )
 from proxy.api.websocket import WebSocketExchange, is_websocket
 from proxy.backends.backend import Backend
@@ -77,7 +76,7 @@ class InferenceRoutes:
 
     async def get_by_query(self, request: web.Request) -> web.StreamResponse:
         model = self._dispatcher.choose(request.query.get("model")).model
-        url = request.rel_url.update_query(model=served_name(model), autoload="false")
+        url = request.rel_url.update_query(model=model.served_name, autoload="false")
         return await self._get(request, model, url.raw_path_qs)
 
     async def _post(
@@ -106,7 +105,7 @@ class InferenceRoutes:
         name = fields.get("model")
         answer: object = {"success": False, "message": "no such reply is in progress"}
         for target in self._catalog().resolve(name if isinstance(name, str) else None):
-            sent = fields | {"model": served_name(target.model)}
+            sent = fields | {"model": target.model.served_name}
             for backend in self._dispatcher.ready_backends(target.model.name):
                 try:
                     async with asyncio.timeout(self._catalog().config.timeouts.stall):
@@ -122,7 +121,7 @@ class InferenceRoutes:
             raise bad_request("/v1/realtime takes only a WebSocket")
         target = self._dispatcher.choose(request.query.get("model"))
         call = plain_call(request, target, request.path, b"", answers_in_json=False)
-        call.path = request.rel_url.update_query(model=served_name(target.model)).raw_path_qs
+        call.path = request.rel_url.update_query(model=target.model.served_name).raw_path_qs
         call.takes_slot = True
         return await self._relay.serve(request, call, WebSocketExchange)
 

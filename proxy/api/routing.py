@@ -75,7 +75,7 @@ def routed_call(request: web.Request, body: bytes, choose: Choose, answers_in_js
     if not isinstance(name, str | None):
         raise bad_request('"model" must be a name; GET /v1/models lists them')
     target = choose(name)
-    served = served_name(target.model)
+    served = target.model.served_name
     if target.parameters or fields.get("model") != served:
         fields, body = _rewritten(body, target.parameters, served)
     call = plain_call(request, target, request.path, body, answers_in_json, fields)
@@ -118,11 +118,6 @@ def backend_path(request: web.Request, route: str) -> str:
     )
 
 
-def served_name(model: Model) -> str:
-    """Return the name under which the model's server knows it."""
-    return model.settings.served_name or model.name
-
-
 def loggable(name: str) -> str:
     """Return a client's path or model name if it looks like one. Free text could be a prompt."""
     return name if _PLAIN_NAME.fullmatch(name) else "(not shown)"
@@ -157,7 +152,7 @@ def _route_form(
     if not part:
         return choose(name_in_query), body
     target = choose(part[1].decode(errors="replace"))
-    served = served_name(target.model).encode()
+    served = target.model.served_name.encode()
     if served != part[1]:
         body = b"".join((body[: part.start(1)], served, body[part.end(1) :]))
     return target, body

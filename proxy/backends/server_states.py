@@ -80,7 +80,7 @@ class ServerStates:
         """
         if (server := self._server_of(model)) is None:
             return None
-        status = server.answer.by_name.get(model.settings.served_name or model.name)
+        status = server.answer.by_name.get(model.served_name)
         return ServerState(status) if status else server.answer.state
 
     async def refresh(self, models: Iterable[Model]) -> None:
@@ -92,7 +92,7 @@ class ServerStates:
 
     async def load_remote(self, model: Model) -> None:
         """Have a url model's server load it, if that is a router. Raises ApiError if it is down."""
-        server, name = self._remote_server(model), model.settings.served_name or model.name
+        server, name = self._remote_server(model), model.served_name
         await asyncio.shield(self._ask(server, partial(_ask_remote, model)))
         if error := server.answer.state.error:
             raise backend_failed(f"{model.name} {error}")

@@ -16,12 +16,11 @@ from pydantic import BaseModel, ValidationError
 
 from proxy.catalog.files import file_stamps
 from proxy.catalog.models import Catalog, Deployment
-from proxy.catalog.trials import replace_file
 from proxy.llama import flags, settings
 from proxy.llama.devices import Numbering, canonical, family_and_number, is_cpu, is_rpc
 from proxy.llama.files import file_stamp
 from proxy.llama.memory import HOST, Measurement, Need
-from proxy.paths import cache_folder
+from proxy.paths import cache_folder, replace_file
 
 log = logging.getLogger("dealer")
 

@@ -17,7 +17,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from proxy.catalog.models import Catalog, Deployment, Model
-from proxy.catalog.trials import replace_file
 from proxy.concurrency import in_thread
 from proxy.errors import DealerError
 from proxy.llama import flags
@@ -25,6 +24,7 @@ from proxy.llama.devices import ALL_CARDS
 from proxy.llama.flags import CommandLine, Flag
 from proxy.llama.gguf import Header, read_header
 from proxy.llama.settings import Context, context_per_slot, runs_on_cpu
+from proxy.paths import replace_file
 
 log = logging.getLogger("dealer")
 

@@ -118,6 +118,11 @@ class Model:
         return self.settings.is_remote
 
     @property
+    def served_name(self) -> str:
+        """The name under which its server knows it."""
+        return self.settings.served_name or self.name
+
+    @property
     def all_deployments(self) -> tuple[Deployment, ...]:
         """Its deployments, and those that only prefill."""
         return self.deployments + (self.prefill.deployments if self.prefill else ())

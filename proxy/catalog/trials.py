@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import stat
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -16,7 +15,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from proxy.errors import DealerError
-from proxy.paths import state_folder
+from proxy.paths import replace_file, state_folder
 
 log = logging.getLogger("dealer")
 
@@ -66,13 +65,3 @@ class TrialsFile:
             replace_file(self.path, _Contents(models=dict(trials)).model_dump_json())
         except OSError as error:
             raise DealerError(f"cannot write {self.path}: {error.strerror}") from None
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Write a file that only this user can read, so that no reader sees half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_text(text, "utf-8")
-        draft.chmod(0o600)
-        draft.replace(path)

@@ -3,7 +3,6 @@
 `shlex` cannot do this, because what is expanded depends on how each piece of a word is quoted.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -104,7 +103,7 @@ def take_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return variables, rest
 
 
-def expand_text(text: str, env: Mapping[str, str] = os.environ) -> str:
+def expand_text(text: str, env: Mapping[str, str]) -> str:
     """Expand `~` and ${VAR} in a value that is not a command. Raises ValueError."""
     return _BRACED_VARIABLE.sub(lambda match: _value_of(match, env), _expand_home(text, env))
 

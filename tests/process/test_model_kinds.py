@@ -152,3 +152,13 @@ def test_a_server_that_the_proxy_starts_is_reached_at_its_url(dealer):
     dealer.start({"models": {"a": model}})
     assert dealer.states() == {"a": "unloaded"}
     assert dealer.chat("a").json()["echo"]["headers"]["Host"] == f"localhost:{port}"
+
+
+def test_a_favourite_comes_back_whenever_its_card_falls_free(dealer):
+    cmd = dealer.standin(cards="ROCm0")
+    models = {"favourite": {"cmd": cmd, "preload": "always"}, "guest": {"cmd": cmd, "ttl": 1}}
+    dealer.start({"models": models})
+    eventually(lambda: dealer.loaded() == {"favourite"})
+    assert dealer.chat("guest").status == 200
+    eventually(lambda: len(dealer.events("start", "favourite")) == 2)
+    assert dealer.metric("dealer_evictions_total", model="guest", reason="ttl") == 1

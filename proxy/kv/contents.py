@@ -24,7 +24,7 @@ class Contents:
     """A conversation's KV cache, described without its text."""
 
     prompt: Prompt  # of the latest turn
-    tokens: int  # with the reply
+    tokens: int  # with the reply; fewer than the prompt has, if its prefill was cancelled
     marks: tuple[Mark, ...] = ()
     # The tokens before each checkpoint. None for plain attention, which rewinds to any token.
     checkpoints: tuple[int, ...] | None = None
@@ -44,17 +44,11 @@ class Contents:
     def covers(self, head: Prompt, prompt: Prompt) -> bool:
         """Return whether `prompt` can reuse nearly all of its head from this."""
         is_shared = self.prompt.extends(head)
-        return is_shared and self.reusable(prompt) >= 0.9 * self.shared_tokens(head)
+        return is_shared and self.reusable(prompt) >= 0.9 * self._tokens_up_to(head.size)
 
     def shared_tokens(self, prompt: Prompt) -> int:
-        """Estimate the tokens that `prompt` has in common with this, from the nearest marks."""
-        size, below = prompt.shared_size(self.prompt), Mark(0, 0, False)
-        for above in self.marks:
-            if above.size > size:
-                part = (size - below.size) / (above.size - below.size)
-                return min(self.tokens, below.tokens + int(part * (above.tokens - below.tokens)))
-            below = above
-        return min(self.tokens, below.tokens)
+        """Estimate the tokens that `prompt` has in common with this."""
+        return min(self.tokens, self._tokens_up_to(prompt.shared_size(self.prompt)))
 
     def useful_checkpoints(self, made: list[int]) -> set[int]:
         """Choose those of the server's checkpoints that a later turn is likely to go back to.
@@ -65,6 +59,16 @@ class Contents:
         questions = [mark.tokens for mark in self.marks if mark.is_question][-2:]
         before = (max((n for n in made if n <= end), default=0) for end in questions)
         return {*sorted(made)[-2:], *before} & set(made)
+
+    def _tokens_up_to(self, size: int) -> int:
+        """Estimate the tokens in the prompt's first `size` bytes, from the nearest marks."""
+        below = Mark(0, 0, False)
+        for above in self.marks:
+            if above.size > size:
+                part = (size - below.size) / (above.size - below.size)
+                return below.tokens + int(part * (above.tokens - below.tokens))
+            below = above
+        return below.tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from proxy.concurrency import in_thread
 from proxy.kv.model_cache import KvStats, ModelCache
 from proxy.kv.prompt import is_single_prompt, read_prompt
 from proxy.kv.slot_cache import SlotCache
-from proxy.kv.slot_keeper import Visit
+from proxy.kv.slot_keeper import Stopwatch, Visit
 from proxy.kv.store import Snapshot, Store
 from proxy.kv.transfers import RestoreError, Verification
 from proxy.llama import flags
@@ -37,7 +36,6 @@ class Turn:
     def __init__(
         self, request_id: int | str, request: Visit, model: ModelCache, caches: list[SlotCache]
     ) -> None:
-        self.prefill_seconds = 0.0  # the part of `prepare` that was spent on a prefill
         self._id = request_id
         self._request = request  # each attempt gets a copy
         self._prompt = request.prompt
@@ -56,6 +54,11 @@ class Turn:
         prompt = self._prompt
         return (prompt.system, prompt.messages[:1] or prompt.hashes[:1]) if prompt.hashes else None
 
+    @property
+    def prefill_seconds(self) -> float:
+        """The part of `prepare` that has gone into prefilling the prompt's head, so far."""
+        return self._request.prefill_clock.seconds
+
     def uncached_tokens(self) -> int:
         """Estimate how many tokens neither a backend nor the store holds."""
         total = self._model.estimate_tokens(self._prompt.size)
@@ -66,7 +69,7 @@ class Turn:
 
         Returns that prefill's usage, or None if there was none. A backend's fault is only logged.
         """
-        request = self._request
+        request = replace(self._request, verification=None, prefill_clock=Stopwatch())
         if not (self in self._model.waiting and request.is_single):
             return None
         if self._held_tokens() - self._stored_tokens() > self.uncached_tokens():
@@ -80,7 +83,7 @@ class Turn:
                 )
                 return None
             head = await cache.prefill_head(request)
-            usage = await cache.prefill_and_save(replace(request, verification=None))
+            usage = await cache.prefill_and_save(request)
         except RestoreError as error:
             log.warning("%s", error)
             return None
@@ -100,10 +103,7 @@ class Turn:
             visit = replace(self._request)
             self._attempt = cache, visit
             if self in self._model.waiting and visit.is_single and visit.prompt.head_size:
-                started = time.monotonic()
-                if head := await cache.prefill_head(visit):
-                    self._head_usage = head
-                    self.prefill_seconds += head.prompt_seconds or time.monotonic() - started
+                self._head_usage = await cache.prefill_head(visit)
             body = await cache.enter(visit)
         self._stop_waiting()
         return body
@@ -159,8 +159,7 @@ class Turn:
         model, snapshot = self._model, visit.snapshot
         is_reused = usage.cached_tokens >= visit.expected_tokens / 2
         if self._head_usage and visit.source and not is_reused:
-            model.can_prefill_heads = False
-            model.warn_once("its chat template does not let sessions share a system prompt's cache")
+            model.note_useless_head(self._prompt.head())
         if snapshot and is_reused:
             model.note_return()
             if not (self._is_handed_over or self._head_usage):
@@ -214,7 +213,6 @@ class KvManager:
         }
         for name, model in self._models.items():
             model.is_enabled = settings.enabled and name not in self._private
-            model.can_prefill_heads = True
         self._delete_private()
         self._has_changed.set()
 

@@ -20,6 +20,7 @@ log = logging.getLogger("dealer")
 
 _MOST_FIRST_TURN_SAVES = 16  # in a row, before any conversation has had a second turn
 _MOST_PROTECTED_REQUESTS = 32  # of those that wait; the oldest count
+_MOST_USELESS_HEADS = 4  # after that, the chat template is blamed
 _RATIO_SAMPLE_BYTES = 2048  # a shorter prompt is mostly chat template
 _RETRY_SECONDS = 3600  # for a server that failed its test
 
@@ -52,7 +53,7 @@ class ModelCache:
         self.chosen: dict[object, Snapshot] = {}  # for a restore that is about to happen
         self.reference: Snapshot | None = None  # the one that a backend adopted last
         self.adopting = asyncio.Lock()  # so that replicas which start together share a reference
-        self.can_prefill_heads = True
+        self._useless_heads: set[tuple[int, ...]] = set()
         self._first_turn_saves = 0
         self._bytes_per_token = float(BYTES_PER_TOKEN)
         self._unfit: dict[Identity, tuple[str, float]] = {}
@@ -109,6 +110,15 @@ class ModelCache:
     def expects_back(self, contents: Contents) -> bool:
         """Return False for a first turn while a batch job sends prompts that never return."""
         return self._first_turn_saves < _MOST_FIRST_TURN_SAVES or not _is_first_turn(contents)
+
+    def note_useless_head(self, head: Prompt) -> None:
+        """Note a head that was prefilled by itself, and then once more by its request."""
+        self._useless_heads.add(head.hashes[-1:])
+        self.warn_once("with its chat template, sessions could not share a system prompt's cache")
+
+    def may_prefill(self, head: Prompt) -> bool:
+        useless = self._useless_heads
+        return len(useless) < _MOST_USELESS_HEADS and head.hashes[-1:] not in useless
 
     def mark_unfit(self, identity: Identity, why: str) -> None:
         """Spare the model's next backends a test that this one has failed."""

@@ -21,7 +21,7 @@ from proxy.records import Usage
 
 log = logging.getLogger("dealer")
 
-IDLE_SECONDS = 5.0
+_IDLE_SECONDS = 3.0
 _SLEEP_MARGIN_SECONDS = 5.0
 _ARRANGE_TIMEOUT = 1800.0  # each call on the backend has a shorter one; this is for the disk
 
@@ -117,8 +117,12 @@ class SlotCache:
         async with self._head_lock:
             if not await self._lacks_head(visit.prompt):
                 return None
-            body = head_only(visit.route, visit.body)
-            return await self.prefill_and_save(Visit(visit.route, body, head)) if body else None
+            if (body := head_only(visit.route, visit.body)) is None:
+                return None
+            own = Visit(visit.route, body, head, prefill_clock=visit.prefill_clock)
+            usage = await self.prefill_and_save(own)
+            visit.cause = own.cause
+            return usage
 
     async def prefill_and_save(self, visit: Visit) -> Usage | None:
         """Prefill a prompt and save it at once. Returns None if the prefill failed."""
@@ -127,7 +131,8 @@ class SlotCache:
             await self.enter(visit)
             if not (keeper := self._keeper) or visit.slot is None:
                 return None
-            usage = await keeper.calls.prefill(visit.slot.id, visit.route, visit.body, None)
+            with visit.prefill_clock.running():
+                usage = await keeper.calls.prefill(visit.slot.id, visit.route, visit.body, None)
             async with self._lock:
                 self.leave(visit, usage)
                 await keeper.save_now(visit)
@@ -161,7 +166,7 @@ class SlotCache:
     async def _lacks_head(self, prompt: Prompt) -> bool:
         """Return whether a prompt's head is going to be prefilled, and is worth a snapshot."""
         model, head = self.model, prompt.head()
-        if not (model.can_prefill_heads and await self.is_fit() and (keeper := self._keeper)):
+        if not (model.may_prefill(head) and await self.is_fit() and (keeper := self._keeper)):
             return False
         snapshot = keeper.transfers.best_snapshot(prompt)
         sources = (keeper.best_contents(prompt), snapshot.manifest.contents if snapshot else None)
@@ -236,7 +241,7 @@ class SlotCache:
 
         self._cancel_timers()
         loop = asyncio.get_running_loop()
-        self._timers.append(loop.call_later(IDLE_SECONDS, save, False))
+        self._timers.append(loop.call_later(_IDLE_SECONDS, save, False))
         if sleep_seconds:
             delay = max(sleep_seconds / 3, sleep_seconds - _SLEEP_MARGIN_SECONDS)
             self._timers.append(loop.call_later(delay, save, True))

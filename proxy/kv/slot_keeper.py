@@ -4,9 +4,11 @@ A conversation can come from three places: a slot, the server's RAM cache, or a 
 keeper takes the one that spares most, and first saves what the request is going to displace.
 """
 
+import contextlib
 import math
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from tenacity import AsyncRetrying, retry_if_result, stop_after_delay, wait_fixed
 
@@ -28,6 +30,26 @@ _REPLY_TOKENS = 1024  # room that a request is taken to need beyond its prompt
 _FORK_PENALTY = 0.1  # of what a fork would reuse, the most that sparing the original may cost
 
 
+class Stopwatch:
+    """Adds up the time spent in `running` blocks, and can be read during one."""
+
+    def __init__(self) -> None:
+        self._ended_seconds = 0.0
+        self._began: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._ended_seconds + (time.monotonic() - self._began if self._began else 0)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._ended_seconds, self._began = self.seconds, None
+
+
 @dataclass(eq=False)
 class Visit:
     """One request's stay on one backend."""
@@ -38,6 +60,7 @@ class Visit:
     is_single: bool = True  # it takes one slot, which the proxy may choose
     is_savable: bool = True
     verification: Verification | None = None  # begun while the model loaded
+    prefill_clock: Stopwatch = field(default_factory=Stopwatch)  # for the store's own prefills
     is_over: bool = False
     # The keeper fills in the rest.
     slot: Slot | None = None

@@ -2,6 +2,8 @@
 
 import json
 import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
@@ -142,3 +144,28 @@ def test_a_batch_of_prompts_that_never_return_stops_being_saved(dealer):
     Talk(dealer)
     Talk(dealer)
     assert len(dealer.events("save")) == 18
+
+
+def new_session(dealer, timeout=120, **script):
+    messages = [{"role": "system", "content": "rules " * 2000}, {"role": "user", "content": "Hi"}]
+    body = {"model": "a", "messages": messages, "x": script}
+    return dealer.post("/v1/chat/completions", body, timeout=timeout)
+
+
+def test_a_system_prompt_that_was_saved_with_other_flags_says_so(dealer):
+    new_session(dealer.start(config(dealer)))
+    dealer.reload(config(dealer, "--cache-type-k q8_0"))
+    new_session(dealer)
+    assert last_miss(dealer) == "saved with other flags"
+    assert dealer.metric("dealer_cached_tokens_total") == 0  # though the replies say otherwise
+
+
+def test_a_system_prompts_own_prefill_is_booked_as_prefill_even_if_it_is_cancelled(dealer):
+    dealer.start(config(dealer))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(new_session, dealer, prefill=100)
+        eventually(lambda: dealer.events("prefill"))
+        time.sleep(0.3)
+        assert dealer.post("/api/requests/1/cancel").status == 200
+    (request,) = eventually(lambda: dealer.get("/api/history").json()["requests"])
+    assert request["seconds"]["prefill"] >= 0.3

@@ -22,6 +22,9 @@ def shared_box(tmp_path_factory, llama_server, old_llama_server, models):
         write_adapter(dealer.folder / "adapter.gguf", seed=0)
         wrapper = dealer.folder / "llama-server"
         wrapper.symlink_to(llama_server)
+        (system_last := dealer.folder / "system-last.jinja").write_text(
+            "{% for message in messages | reverse %}{{ message.content }}\n{% endfor %}"
+        )
         old = {"binary": old_llama_server}
         yield box.start(
             {
@@ -32,6 +35,7 @@ def shared_box(tmp_path_factory, llama_server, old_llama_server, models):
                 "full-window": box.model(WINDOW, f"{EXACT} --swa-full"),
                 "no-checkpoints": box.model(HYBRID, f"{EXACT} --ctx-checkpoints 0"),
                 "sleeper": box.model(HYBRID, "--sleep-idle-seconds 2"),
+                "system-last": box.model(HYBRID, f"--chat-template-file {system_last}"),
                 "hybrid": box.model(HYBRID, EXACT),
                 "old-plain": box.model(PLAIN, EXACT, **old),
                 "old-window": box.model(WINDOW, EXACT, **old),
@@ -181,7 +185,7 @@ def test_a_conversation_is_saved_before_its_server_sleeps_and_never_wakes_it(box
     conversation.send()
     assert conversation.reply["timings"]["cache_n"] >= 750
     eventually(is_sleeping)
-    time.sleep(3.5)  # past the time for an idle save
+    time.sleep(1.5)  # past the time for an idle save
     assert is_sleeping()
 
 
@@ -191,3 +195,11 @@ def test_questions_on_one_document_share_it_and_harm_no_other_conversation(box):
         assert Conversation(box, "hybrid", system=document).ask(prose(10)) >= 0.95 or number == 0
         box.unload("hybrid")
     other.assert_predicts_as_if_cold()
+
+
+def test_a_system_prompt_that_cannot_be_shared_is_prefilled_twice_only_once(box):
+    system = prose(800)
+    shares = [Conversation(box, "system-last", system=system).ask(prose(900)) for _ in range(4)]
+    assert shares[0] < -0.4
+    assert min(shares[2:]) > -0.05
+    assert "could not share a system prompt" in box.dealer.log()

@@ -41,6 +41,7 @@ _AUDIO_ROUTES = (r"/v1/audio/{rest:[\w-]+}", r"/audio/{rest:[\w-]+}", "/tts")
 _GET_ROUTES = ("/v1/audio/voices", r"/sdapi/v1/{rest:[\w-]+}", "/lora-adapters")
 # llama-server's routes that run shell commands, read files, or fetch any address for their caller.
 _TOOL_ROUTES = {"tools", "cors-proxy"}
+_SLOT_FILES = "slot files belong to the proxy, which saves and restores conversations by itself"
 
 
 class InferenceRoutes:
@@ -69,6 +70,7 @@ class InferenceRoutes:
             Route("POST", "/v1/chat/completions/control", self._control, Access.USE),
             Route("GET", "/v1/realtime", self._realtime, Access.USE),
             Route("GET", "/slots", self.get_by_query),
+            Route("POST", "/slots/{slot}", _refuse_slot_files),
             Route("POST", "/lora-adapters", self._post_by_query),
             *(Route("*", f"/{name}", _refuse_tools, Access.USE) for name in _TOOL_ROUTES),
             Route("*", "/upstream/{rest:.+}", self._upstream),
@@ -194,10 +196,14 @@ def _check_upstream_path(request: web.Request, model: Model, segments: list[str]
     if words & {".", ".."}:
         raise bad_request("the path must not hold . or ..")
     if "slots" in words and request.method not in ("GET", "HEAD"):
-        raise forbidden("slot files belong to the proxy")
+        raise forbidden(_SLOT_FILES)
     # llama-server guards its tools by its own address and key, both of which the proxy replaces.
     if words & _TOOL_ROUTES and model.settings.is_llama and KEY not in request:
         raise forbidden("a model's tools can be reached only with a key; set api_keys")
+
+
+async def _refuse_slot_files(request: web.Request) -> web.Response:
+    raise forbidden(_SLOT_FILES)
 
 
 async def _refuse_tools(request: web.Request) -> web.Response:

@@ -84,7 +84,8 @@ class ModelRoutes:
     async def _list(self, request: web.Request) -> web.Response:
         names = offered_names(self._catalog())
         entries = await self._entries(names, for_chat_page=compat.is_chat_page(request))
-        return json_response({"object": "list", "data": entries})
+        ollama_entries = list(map(_in_ollamas_dialect, entries))
+        return json_response({"object": "list", "data": entries, "models": ollama_entries})
 
     async def _describe(self, request: web.Request) -> web.Response:
         if not (entries := await self._entries([request.match_info["name"]])):
@@ -238,6 +239,14 @@ class ModelRoutes:
                     ping_at = time.monotonic() + self._catalog().config.timeouts.keep_alive
                 await asyncio.sleep(_FEED_INTERVAL)
         return response
+
+
+def _in_ollamas_dialect(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return an entry of the second list that llama-server gives, where clients look for vision."""
+    takes_media = len(entry["architecture"]["input_modalities"]) > 1
+    capabilities = ["completion", "multimodal"] if takes_media else ["completion"]
+    name = entry["id"]
+    return {"name": name, "model": name, "type": "model", "capabilities": capabilities}
 
 
 def _changes(told: dict[str, _State] | None, now: dict[str, _State]) -> Iterator[dict[str, Any]]:

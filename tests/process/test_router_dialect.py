@@ -155,3 +155,16 @@ def test_outputs_are_listed_without_a_load(dealer, tmp_path):
     dealer.start({"models": {n: {"cmd": dealer.standin(f, "ROCm0")} for n, f in files.items()}})
     listed = [m["architecture"]["output_modalities"] for m in dealer.get("/models").json()["data"]]
     assert listed == [["text"], ["decisions"], ["text", "audio"]]
+
+
+def test_the_list_in_ollamas_dialect_and_slot_files(dealer, tmp_path):
+    weights = gguf_files.write_gguf(tmp_path / "plain.gguf", "llama")
+    eyes = gguf_files.write_gguf(
+        tmp_path / "eyes.gguf", "clip", other={"clip.has_vision_encoder": True}
+    )
+    files = {"a": f"-m {weights}", "b": f"-m {weights} --mmproj {eyes}"}
+    dealer.start({"models": {n: {"cmd": dealer.standin(f, "ROCm0")} for n, f in files.items()}})
+    listed = {m["name"]: m["capabilities"] for m in dealer.get("/v1/models").json()["models"]}
+    assert listed == {"a": ["completion"], "b": ["completion", "multimodal"]}
+    refused = dealer.post("/slots/0?action=save", {"model": "a", "filename": "x"})
+    assert "saves and restores conversations by itself" in refused.json()["error"]["message"]

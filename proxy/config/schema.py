@@ -390,12 +390,12 @@ class KvSettings(Section):
     """How conversations are kept on disk across swaps."""
 
     enabled: bool = True
-    """Save conversations before an eviction and restore them after the next load."""
+    """Keep conversations and system prompts on disk. Turning it off deletes them."""
     budget: Size = ByteSize(32 * GIB)
     """The most disk that snapshots may take."""
     expiry: Deadline = 7 * 86400
     """Delete a snapshot this long after its last use."""
-    min_tokens: int = Field(1024, ge=1)
+    min_tokens: int = Field(256, ge=1)
     """Shorter conversations are not saved."""
     folder: Path | None = None
     """By default, kv in the cache folder."""

@@ -187,16 +187,13 @@ class KvManager:
 
     def __init__(self, catalog: Catalog) -> None:
         self._store = Store(catalog.config.kv_cache, _folder(catalog), self._needed_snapshots)
+        self.stats: dict[str, KvStats] = {}
         self._models: dict[str, ModelCache] = {}
         self._caches: dict[str, list[SlotCache]] = {}
         self._private: set[str] = set()
         self._has_changed = asyncio.Event()
         self._is_indexed = asyncio.Event()
         self.configure(catalog)
-
-    @property
-    def stats(self) -> Mapping[str, KvStats]:
-        return {name: model.stats for name, model in self._models.items()}
 
     @property
     def disk_bytes(self) -> int:
@@ -273,7 +270,7 @@ class KvManager:
         if name not in self._models:
             model = self._models[name] = ModelCache(name, self._store)
             model.is_enabled = self._store.settings.enabled and name not in self._private
-            self._caches[name] = []
+            self.stats[name], self._caches[name] = model.stats, []
         return self._models[name]
 
     def _needed_snapshots(self) -> Iterator[Snapshot]:

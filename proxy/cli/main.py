@@ -11,27 +11,28 @@ from typing import NoReturn
 from proxy.cli.terminal import printable
 from proxy.errors import DealerError
 
-# Command, what implements it, its summary. Only the chosen one is imported, so commands start fast.
+# Command, its "module:" or "module:Class", its summary. Only the chosen one is imported, so commands
+# start fast. Without the colon, resolve_name would hide a module's own ImportError.
 COMMANDS = {
-    "serve": ("serve", "run the proxy"),
-    "check": ("check", "validate a configuration and show each model's cards and command"),
-    "demo": ("demo", "serve three small models on the CPU"),
-    "status": ("status", "show a running proxy's cards, models, holds and queue"),
+    "serve": ("serve:", "run the proxy"),
+    "check": ("check:", "validate a configuration and show each model's cards and command"),
+    "demo": ("demo:", "serve three small models on the CPU"),
+    "status": ("status:", "show a running proxy's cards, models, holds and queue"),
     "requests": ("requests:Requests", "list running, waiting and recent requests, or show one"),
     "cancel": ("requests:Cancel", "end a request"),
     "history": ("requests:History", "show speeds by build and flags, across restarts"),
-    "logs": ("logs", "print the proxy's log or a model's"),
+    "logs": ("logs:", "print the proxy's log or a model's"),
     "load": ("control:Load", "load a model"),
     "unload": ("control:Unload", "unload a model, or all of them"),
     "hold": ("control:Hold", "keep cards free for another program"),
     "release": ("control:Release", "give held cards back to the models"),
-    "try": ("try_", "run a model with other flags for a while"),
-    "client": ("client", "print the set-up for opencode, claude, codex or open-webui"),
-    "opencode": ("opencode", "print an opencode.json for these models"),
-    "import": ("import_", "convert a llama-swap configuration or a llama.cpp preset file"),
-    "grafana": ("grafana", "write out the Grafana dashboard, alerts and compose files"),
-    "doctor": ("doctor", "check the machine and the configuration"),
-    "sweep": ("sweep", "find a model's fastest settings"),
+    "try": ("try_:", "run a model with other flags for a while"),
+    "client": ("client:", "print the set-up for opencode, claude, codex or open-webui"),
+    "opencode": ("opencode:", "print an opencode.json for these models"),
+    "import": ("import_:", "convert a llama-swap configuration or a llama.cpp preset file"),
+    "grafana": ("grafana:", "write out the Grafana dashboard, alerts and compose files"),
+    "doctor": ("doctor:", "check the machine and the configuration"),
+    "sweep": ("sweep:", "find a model's fastest settings"),
 }
 
 

@@ -23,7 +23,8 @@ expect.set_options(timeout=30_000)
 def browser():
     with sync_playwright() as playwright:
         if os.environ.get("TEST_BROWSER") == "firefox":
-            # This channel drives a stock Firefox, through WebDriver BiDi.
+            # This channel drives a stock Firefox. Use Playwright 1.58 for Firefox 153, which does
+            # not know the setMediaFeaturesOverride command that 1.66 sends.
             firefox = need("firefox-esr")
             yield playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
         else:
@@ -121,9 +122,20 @@ def test_a_real_server_shows_its_prefill_speed_and_errors(
     hint = page.locator("#requests th", has_text="Tok/s").get_attribute("title")
     assert "Older builds" in hint
 
-    def ask(words):
-        messages = [{"role": "user", "content": "word " * words}]
-        return dealer.post(CHAT, {"model": "smol", "messages": messages})
+    def ask(words, system="Be brief."):
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": "word " * words},
+        ]
+        return dealer.post(CHAT, {"model": "smol", "messages": messages, "max_tokens": 1})
+
+    for time in ("10:00", "10:01"):
+        ask(150, f"It is {time}.")
+    miss = re.compile("the system prompt differs")
+    expect(newest.locator("abbr")).to_have_attribute("title", miss)
+    newest.get_by_role("button").click()
+    expect(page.get_by_role("dialog")).to_contain_text(miss)
+    press(page, "Close")
 
     assert ask(5000).status == 400
     expect(page.locator("#requests")).to_contain_text(re.compile(r"has 5\d+ tokens.* holds 4096"))

@@ -103,7 +103,7 @@ function bar(span, lane, now, length) {
   const share = (seconds, of) => `${(100 * Math.max(0, seconds / of || 0)).toFixed(2)}%`;
   const isHold = span.kind === "hold";
   const style = [
-    isHold ? "--colour:var(--line)" : colourOf(span.model),
+    isHold ? "--colour:var(--held)" : colourOf(span.model),
     `--lane:${lane}`,
     `--loading:${share((span.loaded ?? end) - start, end - start)}`,
     `right:${share(now - end, length)}`,

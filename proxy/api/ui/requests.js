@@ -4,7 +4,8 @@ import { swatch } from "./colours.js";
 import { actionButton, byId, h, meter, numberColumn as number, table, update } from "./dom.js";
 import { clock, counted, duration, percent, rate, whole } from "./format.js";
 
-export const SPEED_HINT =
+const WAITS_SHOWN = 5; // the longest; more would push the requests out of view
+const SPEED_HINT =
   "Tokens after the first, per second. Older builds of llama.cpp count the first too, and so report more for a short reply";
 export const PHASES = {
   cards: "waiting for cards",
@@ -37,7 +38,7 @@ const ENDED = [
   { title: "Result", kind: "result", cell: result },
   number("Waited", "For cards, the load and a slot", (r) => (r.queue_seconds < 0.05 ? null : duration(r.queue_seconds))),
   number("In", "Prompt tokens", (r) => whole(promptLength(r))),
-  number("Cached", "The share of the prompt that was reused", (r) => percent(r.cache_reuse)),
+  number("Cached", "The share of the prompt that was reused", cached),
   number("Out", "Generated tokens", (r) => whole(r.generated_tokens)),
   number("Tok/s", SPEED_HINT, (r) => rate(r.output_rate)),
   number("Accepted", "The share of drafted tokens that were accepted", (r) => percent(r.acceptance)),
@@ -53,7 +54,9 @@ export function showInFlight({ requests, unlisted }, waits) {
       h("span.dim", null, `${requests ? `${counted(requests, "request")} waiting` : "asked to load"}, ${duration(seconds)}`),
       h("span", null, cause),
     );
-  update(byId("waits"), waits.map(wait));
+  const longest = waits.toSorted((a, b) => b.seconds - a.seconds).slice(0, WAITS_SHOWN);
+  const others = waits.length - longest.length;
+  update(byId("waits"), longest.map(wait), others > 0 && h("li.dim", null, `And ${counted(others, "more model")}.`));
   update(
     byId("flight-list"),
     requests.length > 0 && table(IN_FLIGHT, requests, (r) => ({ "data-key": r.id, class: r.phase })),
@@ -67,7 +70,7 @@ export function showEnded(requests) {
   update(
     byId("request-list"),
     requests.length
-      ? table(ENDED, [...requests].reverse(), key, (r) => r.error ?? (r.cache_miss && `Cache miss: ${r.cache_miss}`))
+      ? table(ENDED, [...requests].reverse(), key, (r) => r.error)
       : h("p.empty", null, "No request yet."),
   );
 }
@@ -87,6 +90,10 @@ export function progress({ id, phase, prefill, load_progress: loaded, generated_
     h("span.dim", null, notes.filter(Boolean).join(", ")),
     done != null && meter(done, `Progress of request ${id}`),
   ];
+}
+
+function cached({ cache_reuse: reuse, cache_miss: miss }) {
+  return miss && reuse != null ? h("abbr", { title: `Cache miss: ${miss}` }, percent(reuse)) : percent(reuse);
 }
 
 export function result({ outcome, status }) {

@@ -27,6 +27,7 @@ _STEPS_AS_JSON = "each step as a line of JSON"
 _MOST_ESTIMATED = 0.95  # an estimate must not look finished
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = _FROM_KEYBOARD | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_AWAITED = _PASSED_ON | {signal.SIGCHLD}
 _SENT_BY_KERNEL = 0x80  # SI_KERNEL, in a signal's si_code
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # exit statuses, as in a shell
 
@@ -112,7 +113,7 @@ class Hold:
             return _CANNOT_RUN if Path(args.command[0]).exists() else _NOT_FOUND
         proxy = connect(args)
         # Signals wait until the hold's id is known, since without it the hold could not be ended.
-        usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+        usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         body = {"cards": args.cards, "seconds": args.seconds, "force": args.force}
         steps = proxy.stream("/api/holds", body)
         first, is_kept = next(steps), False
@@ -163,8 +164,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 
 def _run_child(command: list[str], signal_mask: Iterable[int]) -> int:
-    """Run a command to its end, passing the blocked signals on, and return its exit status."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    """Run a command to its end, and return its exit status. _AWAITED must be blocked."""
     ignored_by_python = signal.SIGPIPE, signal.SIGXFSZ
     try:
         child = os.posix_spawnp(
@@ -174,7 +174,7 @@ def _run_child(command: list[str], signal_mask: Iterable[int]) -> int:
         remark(f"cannot run {command[0]}: {error.strerror}")
         return _CANNOT_RUN
     while not (ended := os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG)):
-        got = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+        got = signal.sigwaitinfo(_AWAITED)
         # The terminal sends Ctrl-C to the child too, and many programs skip their clean-up at two.
         child_has_it = got.si_signo in _FROM_KEYBOARD and got.si_code == _SENT_BY_KERNEL
         if got.si_signo in _PASSED_ON and not child_has_it:

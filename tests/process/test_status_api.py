@@ -28,7 +28,7 @@ def test_the_data_needs_a_key_and_the_page_does_not(dealer):
     assert not dealer.events("start")
 
 
-def test_the_outlook_is_what_a_load_then_does(dealer):
+def test_the_forecast_is_what_a_load_then_does(dealer):
     either = {"groups": ["solo", "spare"], "cmd": dealer.standin()}
     dealer.start(layout(dealer, {"either": either, "pin": on(dealer, "spare", pinned=True)}))
     dealer.chat("solo")
@@ -37,8 +37,8 @@ def test_the_outlook_is_what_a_load_then_does(dealer):
         ("all", ["ROCm3", "ROCm2", "ROCm1", "ROCm0"], {"solo", "either"}),
         ("pin", ["ROCm1"], {"all"}),
     ]:
-        before, outlook = dealer.loaded(), model_status(dealer, name)["load"]
-        assert (outlook["cards"], set(outlook["evicts"])) == (cards, evicts)
+        before, forecast = dealer.loaded(), model_status(dealer, name)["load"]
+        assert (forecast["cards"], set(forecast["evicts"])) == (cards, evicts)
         end = json.loads(dealer.post("/api/load", {"model": name}).data.splitlines()[-1])
         assert (end["event"], end["cards"]) == ("loaded", cards)
         assert before - dealer.loaded() == evicts

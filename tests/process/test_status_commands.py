@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -169,6 +170,8 @@ def test_requests_are_listed_cancelled_and_ended_by_force(dealer, serve):
         _, first, second = rows(dealer.run("requests").stdout)
         assert re.fullmatch(r"1 one .* normal output .* \d tokens.*", first)
         assert re.fullmatch(r"2 one .* high slot .*slot.*", second)
+        few = dealer.get("/api/requests?limit=1").json()
+        assert ([request["id"] for request in few["requests"]], few["unlisted"]) == ([1], 1)
         assert "Phase slot" in rows(dealer.run("requests", 2).stdout)
         assert dealer.run("cancel", 2).stdout == "cancelled request 2\n"
         assert unwanted.result().status == 499
@@ -216,6 +219,19 @@ def test_a_request_in_full_and_the_history_outlast_a_restart(dealer, serve):
     assert depths == ["0+ 1 1 20.0 400", "0+ 2 1 40.0 400", "4,096+ 1 1 10.0 400"]
     for arguments, cause in [(["history", "x"], "unknown model"), (["requests", 9], "not known")]:
         assert cause in dealer.run(*arguments).stderr
+
+
+def test_without_the_stored_history_this_runs_requests_are_still_shown(dealer, serve):
+    (folder := dealer.folder / "state/llama-dealer").mkdir(parents=True)
+    with contextlib.closing(sqlite3.connect(folder / "history.sqlite3")) as file:
+        file.execute("PRAGMA user_version = 99")
+    serve()
+    dealer.chat("solo")
+    assert re.fullmatch(r"1 .* solo ok .*", rows(dealer.run("requests").stdout)[-1])
+    assert len(dealer.get("/api/history").json()["requests"]) == 1
+    assert "format 99" in dealer.run("status").stdout
+    failed = dealer.run("history")
+    assert failed.returncode == 1 and "format 99" in failed.stderr
 
 
 def test_hold_and_release(dealer, serve):

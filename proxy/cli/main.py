@@ -11,8 +11,8 @@ from typing import NoReturn
 from proxy.cli.terminal import printable
 from proxy.errors import DealerError
 
-# Command, its "module:" or "module:Class", its summary. Only the chosen one is imported, so commands
-# start fast. Without the colon, resolve_name would hide a module's own ImportError.
+# Command, its "module:" or "module:Class", its summary. Only the chosen one is imported, so
+# commands start fast. Without the colon, resolve_name would hide a module's own ImportError.
 COMMANDS = {
     "serve": ("serve:", "run the proxy"),
     "check": ("check:", "validate a configuration and show each model's cards and command"),

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from proxy.config.schema import GIB
 from proxy.errors import BackendError, BackendStatusError
 from proxy.kv.prompt import with_fields
 from proxy.llama.client import BackendClient
@@ -19,7 +20,9 @@ T = TypeVar("T")
 Prediction = tuple[tuple[int, float], ...]  # tokens and their log-probabilities, likeliest first
 
 SAVE_TIMEOUT = 120.0
-RESTORE_TIMEOUT = 300.0
+_LEAST_READ_TIMEOUT = 300.0
+_READ_TIMEOUT_PER_GIB = 60.0  # enough for a disk that reads 18 MB/s
+_MOST_READ_TIMEOUT = 1500.0  # below the default of timeouts.batch, which would stop the backend
 _QUESTION_TIMEOUT = 60.0  # build 9222 answers /slots only between batches
 _TOKEN_TIMEOUT = 900.0  # even one token may have to wait for another slot's whole prefill
 
@@ -118,6 +121,11 @@ class Evaluation:
     prefill_rate: float
 
 
+def read_timeout(size: int) -> float:
+    """Return how long restoring a snapshot, or computing its checksum, may take."""
+    return min(_MOST_READ_TIMEOUT, _LEAST_READ_TIMEOUT + _READ_TIMEOUT_PER_GIB * size / GIB)
+
+
 def deviation(recorded: Prediction, seen: Prediction) -> float:
     """Return the mean shift in log-probability of the likeliest tokens.
 
@@ -156,11 +164,12 @@ class SlotCalls:
         path = f"/slots/{slot}?action=save"
         return _parse(Saved, path, await self._call(path, {"filename": filename}, SAVE_TIMEOUT))
 
-    async def restore(self, slot: int, filename: str) -> None:
-        await self._call(f"/slots/{slot}?action=restore", {"filename": filename}, RESTORE_TIMEOUT)
+    async def restore(self, slot: int, filename: str, size: int) -> None:
+        path = f"/slots/{slot}?action=restore"
+        await self._call(path, {"filename": filename}, read_timeout(size))
 
     async def erase(self, slot: int) -> None:
-        await self._call(f"/slots/{slot}?action=erase", {}, RESTORE_TIMEOUT)
+        await self._call(f"/slots/{slot}?action=erase", {}, _LEAST_READ_TIMEOUT)
 
     async def reset(self, slot: int) -> None:
         """Put one unrelated token into a slot, which has three effects that nothing else has.

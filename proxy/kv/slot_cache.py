@@ -23,7 +23,7 @@ log = logging.getLogger("dealer")
 
 _IDLE_SECONDS = 3.0
 _SLEEP_MARGIN_SECONDS = 5.0
-_ARRANGE_TIMEOUT = 1800.0  # each call on the backend has a shorter one; this is for the disk
+_ARRANGE_TIMEOUT = 3600.0  # each call on the backend has a shorter one; this is for the disk
 
 
 class SlotCache:

@@ -17,7 +17,7 @@ from proxy import text
 from proxy.concurrency import in_thread
 from proxy.errors import BackendError, BackendStatusError, DealerError
 from proxy.kv import slot_file
-from proxy.kv.calls import CallTimeoutError, Saved, SlotCalls, deviation
+from proxy.kv.calls import CallTimeoutError, Saved, SlotCalls, deviation, read_timeout
 from proxy.kv.contents import Contents
 from proxy.kv.costs import LEAST_TOKENS, Costs, Sizes, is_within_allowance
 from proxy.kv.model_cache import ModelCache
@@ -37,7 +37,6 @@ _REFERENCE_TEXT = " ".join(
     f"On day {day} the dealer gave card {day * 7 % 13} to the player in seat {day % 4}."
     for day in range(1, 30)
 )
-_CHECKSUM_TIMEOUT = 300.0
 _NO_CHECKPOINTS = (
     "its slot files lack the checkpoints that this kind of model needs;"
     " upgrade llama.cpp, and do not set --ctx-checkpoints 0"
@@ -65,7 +64,7 @@ class Verification:
         self._checksum = in_thread(slot_file.checksum, snapshot.path, self._unwanted)
 
     async def is_intact(self) -> bool:
-        await asyncio.wait([self._checksum], timeout=_CHECKSUM_TIMEOUT)
+        await asyncio.wait([self._checksum], timeout=read_timeout(self.snapshot.manifest.size))
         return self._checksum.done() and self._checksum.result() == self.snapshot.manifest.checksum
 
     def cancel(self) -> None:
@@ -203,7 +202,7 @@ class Transfers:
         try:
             try:
                 async with self._link(snapshot.path) as filename:
-                    await self._calls.restore(slot, filename)
+                    await self._calls.restore(slot, filename, snapshot.manifest.size)
                 problem = None
             except (BackendStatusError, OSError):
                 problem = "the server refused its snapshot, which may not fit its context"

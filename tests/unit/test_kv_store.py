@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.config.schema import GIB, MIB, KvSettings
-from proxy.kv import slot_file
+from proxy.kv import calls, slot_file
 from proxy.kv.contents import Contents
 from proxy.kv.costs import Costs
 from proxy.kv.prompt import Prompt, read_prompt
@@ -152,3 +152,11 @@ def test_twenty_gib_are_saved_for_minutes_of_prefill_but_not_for_seconds(gemma):
     gemma.learn_save(GIB, seconds=10)
     assert "too slow" in gemma.objection_to_save(20 * GIB, 50_000)
     assert gemma.objection_to_save(5 * GIB, 50_000) is None
+
+
+async def test_a_large_snapshot_gets_longer_to_be_restored(monkeypatch):
+    monkeypatch.setattr(calls, "_LEAST_READ_TIMEOUT", 0.01)
+    slow = calls.SlotCalls(SimpleNamespace(call=lambda *_: asyncio.sleep(0.1)))
+    await slow.restore(0, "large", 20 * GIB)
+    with pytest.raises(calls.CallTimeoutError):
+        await slow.restore(0, "small", 1000)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from proxy.backends.backend import Backend
-from proxy.backends.placer import Placer
+from proxy.backends.memory_tracker import MemoryTracker
 from proxy.backends.prefetch import prefetch
 from proxy.backends.prefill import model_behind, prefill_name, prefill_specs
 from proxy.catalog.files import file_stamps
@@ -77,7 +77,7 @@ class Dispatcher:
         self._new_backend = new_backend
         self._observers = observers
         self._scheduler = Scheduler()
-        self._placer = Placer(
+        self._memory = MemoryTracker(
             catalog, sampler, lambda: [hold.info for hold in self._holds.values()], self._submit
         )
         self._tickets = itertools.count(1)
@@ -98,7 +98,7 @@ class Dispatcher:
         catalog = self._catalog()
         timeouts = catalog.config.timeouts
         policy = Policy(timeouts.queue, timeouts.turn, catalog.config.limits.queue)
-        specs, sizes = self._placer.configure(), card_sizes_of(catalog)
+        specs, sizes = self._memory.configure(), card_sizes_of(catalog)
         specs |= {spec.name: spec for spec in prefill_specs(catalog)}
         rpc_cards = frozenset(filter(is_rpc, catalog.cards))
         self._submit(events.Configured(specs, sizes, policy, load_seconds, rpc_cards))
@@ -141,7 +141,7 @@ class Dispatcher:
                     )
                 )
 
-        if sizing := self._placer.size(model):
+        if sizing := self._memory.size(model):
             sizing.add_done_callback(enqueue)
         else:
             enqueue()
@@ -247,7 +247,7 @@ class Dispatcher:
         """Refuse all that waits, and return once the backends have ended their work and stopped."""
         self.is_closing = True
         self._submit(events.Closing())
-        await self._placer.close()
+        await self._memory.close()
         await self._tasks.wait()
 
     def _submit(self, event: events.Event) -> None:
@@ -312,20 +312,20 @@ class Dispatcher:
 
     def _launch(self, command: commands.Launch) -> None:
         model = model_behind(command.model, self._catalog())
-        deployment = self._placer.launching(command.backend, model, command.group)
+        deployment = self._memory.launching(command.backend, model, command.group)
         kind = BackendKind.REMOTE if model.is_remote else BackendKind.LOCAL
         info = BackendInfo(command.backend, model.name, deployment.group, deployment.cards, kind)
         backend = self._backends[info.id] = self._new_backend(info, model, deployment)
         self._observers.tell(lambda observer: observer.launched(backend.info, command.reason))
         backend.on_failure = partial(self._on_failure, backend)
-        backend.on_memory = partial(self._placer.note_loaded, info.id)
+        backend.on_memory = partial(self._memory.note_loaded, info.id)
         self._running[info.id] = self._tasks.start(self._run(backend))
 
     async def _run(self, backend: Backend) -> None:
         """Start a backend and watch it, until it fails or this is cancelled for its eviction."""
         model, began = backend.model, time.monotonic()
         try:
-            await self._placer.wait_for_cards(backend.info.cards)
+            await self._memory.wait_for_cards(backend.info.cards)
             await backend.start()
             seconds = time.monotonic() - began
             self._observers.tell(lambda observer: observer.loaded(backend.info, seconds))
@@ -338,7 +338,7 @@ class Dispatcher:
 
     def _on_failure(self, backend: Backend, message: str) -> None:
         if backend.ran_out_of_memory:
-            self._placer.note_out_of_memory(backend.info.id)
+            self._memory.note_out_of_memory(backend.info.id)
         self._submit(events.Failed(backend.info.id, message, backend.ran_out_of_memory))
         self._tasks.start(self._note_failure(backend.model))
 
@@ -355,7 +355,7 @@ class Dispatcher:
         await asyncio.wait([running])
         await backend.stop()
         del self._backends[backend.info.id]
-        self._placer.note_stopped(backend.info.id)
+        self._memory.note_stopped(backend.info.id)
         self._observers.tell(lambda observer: observer.stopped(backend.info))
         self._submit(events.Stopped(backend.info.id))
         await backend.close()

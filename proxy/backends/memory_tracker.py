@@ -46,7 +46,7 @@ class _Load:
         return max((amount for amount in known if amount is not None), default=used)
 
 
-class Placer:
+class MemoryTracker:
     """Sizes each measured model before it is placed, and corrects its needs after each load.
 
     A model is never sized again while it has a backend, since another number of cards would restart

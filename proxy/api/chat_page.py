@@ -163,7 +163,7 @@ class Picks:
         priority = priority_of(request, target, usual=Priority.HIGH)
         if earlier := self._latest.get(client):
             earlier.superseded.set_result(None)
-        load = self._dispatcher.load(name, is_pick=True, priority=priority)
+        load = self._dispatcher.load(name, tentative=True, priority=priority)
         pick = self._latest[client] = _Pick(name, load)
         load.add_done_callback(lambda _: self._forget(client, pick))
         ends: list[asyncio.Future[Any]] = [load, pick.superseded]

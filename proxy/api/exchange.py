@@ -98,7 +98,7 @@ class Exchange:
             # SDKs hang up as soon as they have read the last event.
             failure, outcome = None, compat.outcome_of_status(self._status)
         try:
-            publish(await self._settle(outcome, failure))
+            publish(await self._build_record(outcome, failure))
         finally:
             if self.leases:
                 self._dispatcher.release(self.leases[-1])
@@ -129,7 +129,7 @@ class Exchange:
         ]
         load, slot = sum(wait.load for wait in waits), sum(wait.slot for wait in waits)
         granted, sent = self._granted_at or now, self.sent_at or now
-        # Measuring the model's memory, and a backend that failed unused, count as cards.
+        # The `cards` phase also has the time spent measuring, or on a backend that failed unused.
         cards = max(0, granted - self.arrived - load - slot - self._hand_over_seconds)
         # The KV store may prefill a system prompt by itself before the request is sent.
         early_prefill = min(self._turn.prefill_seconds if self._turn else 0, sent - granted)
@@ -171,19 +171,15 @@ class Exchange:
     async def _prefill_on_idle_cards(self, turn: Turn) -> None:
         """Have a prefill group read the prompt first, if its cards are free and that pays."""
         dispatcher, model = self._dispatcher, self.call.model
-        helper = dispatcher.model_view(prefill_name(model))
-        load_seconds = 0 if helper.backends else helper.load_seconds or 0
-        if (
-            helper.running
-            or helper.wait
-            or not self._hand_overs.would_pay(model, turn, load_seconds)
-        ):
+        group = dispatcher.model_view(prefill_name(model))
+        load_seconds = 0 if group.backends else group.load_seconds or 0
+        if group.running or group.wait or not self._hand_overs.would_pay(model, turn, load_seconds):
             return
         if not (
             dispatcher.model_view(model.name).backends or dispatcher.forecast(model.name).evicts
         ):
             dispatcher.load(model.name, Reason.PRELOAD)  # so that it loads during the prefill
-        self.leases.append(dispatcher.lease(helper.name, needs_slot=True))
+        self.leases.append(dispatcher.lease(group.name, needs_slot=True))
         with contextlib.suppress(ApiError):  # no cards are free, or its load has failed
             self.backend = await self.leases[-1].backend
             began = time.monotonic()
@@ -229,6 +225,7 @@ class Exchange:
                 self._counters_at_start = await backend.counters.read_at_start()
             sent_headers = self._headers_for_backend()
             self.sent_at = time.monotonic()
+            backend.health.note_sent(self.work)
             response = await backend.client.send(
                 self._request.method, call.path, body, sent_headers
             )
@@ -245,7 +242,9 @@ class Exchange:
         try:
             return await self._turn.prepare(backend.slot_cache)
         except BackendError as error:
-            raise await self._replace(backend, f"has to be restarted: {error}") from None
+            raise await self._fail_before_sending(
+                backend, f"has to be restarted: {error}"
+            ) from None
 
     def _headers_for_backend(self) -> CIMultiDict[str]:
         sent = headers.for_backend(self._request, has_url=bool(self.call.model.settings.url))
@@ -292,7 +291,7 @@ class Exchange:
         if not is_whole:
             await reply.begin(response.status, client_headers, response.content_length)
         while chunk:
-            self.work.has_progressed |= not chunk.isspace()  # another proxy's keep-alives are none
+            self.work.has_progressed |= not chunk.isspace()  # whitespace is a proxy's keep-alive
             if response.content_type == "application/json":
                 watcher.feed(chunk)
             if is_whole:
@@ -334,10 +333,10 @@ class Exchange:
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
         what = f"cannot be reached ({cause})"
         if backend.info.kind is BackendKind.LOCAL and is_not_listening(error):
-            return await self._replace(backend, what)
+            return await self._fail_before_sending(backend, what)
         return backend_failed(f"{backend.model.name} {what}")
 
-    async def _replace(self, backend: Backend, what: str) -> NotSentError:
+    async def _fail_before_sending(self, backend: Backend, what: str) -> NotSentError:
         """Report a backend that cannot take this request, which has not been sent to it."""
         backend.failure.remove_done_callback(self._on_backend_failure)
         self.sent_at = None
@@ -356,7 +355,7 @@ class Exchange:
     async def _tell_failure(self, error: ApiError) -> None:
         await self.reply.fail(error)
 
-    async def _settle(self, outcome: Outcome, failure: ApiError | None) -> RequestRecord:
+    async def _build_record(self, outcome: Outcome, failure: ApiError | None) -> RequestRecord:
         """Work out the usage and return the record, while the backend is still leased."""
         now, backend, call = time.monotonic(), self.backend, self.call
         if self.reply.watcher and self._status == 200:

@@ -158,16 +158,16 @@ class Dispatcher:
         self,
         model: str,
         reason: Reason = Reason.MANUAL,
-        is_pick: bool = False,
+        tentative: bool = False,
         priority: Priority = Priority.NORMAL,
     ) -> asyncio.Future[Backend]:
         """Load a model with no request to serve. `unload` cancels the result; nobody else may.
 
-        `is_pick` marks a model picked in the chat page, which is withdrawn if its message is.
+        `tentative` marks a model picked in the chat page, which is withdrawn if its message is.
         """
         if model not in self._loads or self._loads[model].backend.done():
             lease = self._loads[model] = self.lease(
-                model, reason, None, priority, tentative=is_pick
+                model, reason, None, priority, tentative=tentative
             )
             lease.backend.add_done_callback(lambda _: self._end_load(model, lease))
         return self._loads[model].backend

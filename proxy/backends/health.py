@@ -18,7 +18,7 @@ from proxy.errors import BackendError, BackendStatusError
 from proxy.llama.client import BackendClient, is_own_shortage
 from proxy.llama.usage import Counters
 
-# Polled more than once a second, llama-server 9222 misses a client's disconnect.
+# Polled more than once a second, llama-server (build 9222) misses a client's disconnect.
 _POLL_SECONDS = 2
 
 
@@ -26,7 +26,7 @@ _POLL_SECONDS = 2
 class Work:
     """One request at a backend. Whoever relays it keeps these fields up to date."""
 
-    on_hang: Callable[[str], None]  # ends this request, where the backend goes on with others
+    on_hang: Callable[[str], None]  # ends only this request; the backend keeps running
     takes_slot: bool = False
     has_progressed: bool = False  # since the monitor last looked
     is_generating: bool = False  # its stream has had its first token
@@ -66,6 +66,10 @@ class HealthMonitor:
             del self._work[work]
             self._has_progressed |= work.has_progressed
 
+    def note_sent(self, work: Work) -> None:
+        """Move a request behind those sent before it, since that order matches them to slots."""
+        self._work[work] = self._work.pop(work)
+
     async def wait_for_hang(self) -> str:
         """Return what is wrong, in words that follow the model's name."""
         if self._health_path is None:
@@ -94,7 +98,7 @@ class HealthMonitor:
                     return f"has not answered {self._health_path} for {timeouts.health:g} s"
 
     async def _tick(self) -> float:
-        """Sleep, and return the time that counts: none of that in which the proxy itself stood."""
+        """Sleep, and return for how long. That is capped, so a paused proxy blames no backend."""
         interval, began = self._interval(), time.monotonic()
         await asyncio.sleep(interval)
         return min(time.monotonic() - began, 2 * interval)
@@ -115,6 +119,7 @@ class HealthMonitor:
         """End a request that stays silent while the backend answers others.
 
         It may stand in the backend's own queue, so it gets the time of the proxy's queue as well.
+        A llama-server whose slots move is working through that queue, and is left to it.
         """
         allowed = timeouts.queue + timeouts.batch
         for work in self._work:

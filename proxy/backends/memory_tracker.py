@@ -24,14 +24,14 @@ _IDLE_SECONDS = 1  # measuring ahead of requests waits this long, so that it sta
 
 
 @dataclass
-class _Load:
+class _Tenancy:
     """A backend's use of its cards, from its launch until they are free."""
 
     model: Model
     base: Deployment  # as in the catalog
     deployment: Deployment  # as launched
     fit: Fit | None
-    settled_neighbours: set[int] | None  # at its launch; None if one of them was still loading
+    ready_neighbours: set[int] | None  # at its launch; None if one of them was still loading
     taken: Mapping[str, int] | None = None  # the VRAM that its load took; None until it is ready
 
     def booked(self, card: str) -> int | None:
@@ -65,12 +65,12 @@ class MemoryTracker:
         self._holds = holds
         self._submit = submit
         self._sized: dict[str, tuple[Model, Sizing]] = {}
-        self._loads: dict[int, _Load] = {}  # by backend
+        self._tenancies: dict[int, _Tenancy] = {}  # by backend
         self._foreign: dict[str, int] = {}
         self._measuring = asyncio.Lock()
         self._tasks = BackgroundTasks()
         self._wanted: dict[str, asyncio.Task[None]] = {}  # the sizings that requests wait for
-        self._survey: asyncio.Task[None] | None = None
+        self._sizing_ahead: asyncio.Task[None] | None = None
         self._is_closed = False
 
     def configure(self) -> dict[str, ModelSpec]:
@@ -81,7 +81,7 @@ class MemoryTracker:
             for name, sized in self._sized.items()
             if name in models and _same_commands(sized[0], models[name])
         }
-        self._start_survey()
+        self._start_sizing_ahead()
         return specs_of(self._catalog(), {name: self._fits(name) for name in self._sized})
 
     def size(self, name: str) -> asyncio.Task[None] | None:
@@ -105,56 +105,58 @@ class MemoryTracker:
             )
         if fit:
             deployment = fit.variant.added_to(deployment)
-        neighbours = self._loads_on(deployment.cards)
-        is_settled = all(load.taken is not None for load in neighbours.values())
+        neighbours = self._tenancies_on(deployment.cards)
+        is_settled = all(tenancy.taken is not None for tenancy in neighbours.values())
         settled = set(neighbours) if is_settled else None
-        self._loads[backend] = _Load(model, base, deployment, fit, settled)
+        self._tenancies[backend] = _Tenancy(model, base, deployment, fit, settled)
         return deployment
 
     async def wait_for_cards(self, cards: Sequence[str]) -> None:
         """Return once no measurement is in the way of a load."""
-        self._stop_survey()
+        self._stop_sizing_ahead()
         if any(map(is_rpc, cards)):  # two clients that each get one of two servers would deadlock
             async with self._measuring:
                 pass
 
     async def note_loaded(self, backend: int, event: object, taken: Mapping[str, int]) -> None:
         """Correct a model's needs by its server's `loaded` event, and the VRAM that it took."""
-        load = self._loads[backend]
-        cards = load.deployment.cards
+        tenancy = self._tenancies[backend]
+        cards = tenancy.deployment.cards
         # A neighbour that came or went meanwhile is in the sensor's reading too.
-        is_own = load.settled_neighbours == self._loads_on(cards).keys() - {backend}
-        load.taken = taken if is_own else {}
-        self._start_survey()
-        if not load.fit:
+        is_own = tenancy.ready_neighbours == self._tenancies_on(cards).keys() - {backend}
+        tenancy.taken = taken if is_own else {}
+        self._start_sizing_ahead()
+        if not tenancy.fit:
             return
-        devices = devices_of(load.deployment, self._catalog())
-        reported = read_loaded(event, model_devices(load.deployment, devices))
-        seen = tuple(max(0, load.taken.get(card, 0)) for card in cards)
+        devices = devices_of(tenancy.deployment, self._catalog())
+        reported = read_loaded(event, model_devices(tenancy.deployment, devices))
+        seen = tuple(max(0, tenancy.taken.get(card, 0)) for card in cards)
 
         def corrected(footprint: Footprint) -> Footprint:
             if reported is None or reported.context != footprint.context:  # --fit shortened it
                 return footprint
-            return footprint.corrected(Footprint.of(reported, load.deployment, devices), seen)
+            return footprint.corrected(Footprint.of(reported, tenancy.deployment, devices), seen)
 
-        await self._correct(load, corrected)
+        await self._correct(tenancy, corrected)
 
     def note_out_of_memory(self, backend: int) -> None:
         """Remember that a model needs more than the room that its neighbours left it."""
-        load, rooms, floors = self._loads[backend], self._rooms(), []
-        for card in load.deployment.cards:
-            others = (other for other in self._loads_on([card]).values() if other is not load)
-            booked = sum(other.booked(card) or 0 for other in others)
-            floors.append(rooms.get(card, 0) - booked + 1 if booked else 0)
-        if any(floors):
-            log.warning(
-                "%s ran out of memory beside others, and now gets its cards whole", load.model.name
+        tenancy, rooms, least_needs = self._tenancies[backend], self._rooms(), []
+        for card in tenancy.deployment.cards:
+            others = (
+                other for other in self._tenancies_on([card]).values() if other is not tenancy
             )
-            self._tasks.start(self._correct(load, lambda footprint: footprint.raised_to(floors)))
+            booked = sum(other.booked(card) or 0 for other in others)
+            least_needs.append(rooms.get(card, 0) - booked + 1 if booked else 0)
+        if any(least_needs):
+            log.warning("%s ran out of memory beside other models", tenancy.model.name)
+            self._tasks.start(
+                self._correct(tenancy, lambda footprint: footprint.raised_to(least_needs))
+            )
 
     def note_stopped(self, backend: int) -> None:
-        del self._loads[backend]
-        self._start_survey()
+        del self._tenancies[backend]
+        self._start_sizing_ahead()
 
     async def close(self) -> None:
         self._is_closed = True
@@ -168,7 +170,7 @@ class MemoryTracker:
         model = self._catalog().models.get(name)
         if self._is_closed or model is None or not model.is_measured:
             return False
-        own = (load.model for load in self._loads.values() if load.model.name == name)
+        own = (tenancy.model for tenancy in self._tenancies.values() if tenancy.model.name == name)
         return not any(_same_commands(running, model) for running in own)
 
     async def _size_for_request(self, name: str) -> None:
@@ -178,14 +180,14 @@ class MemoryTracker:
                 await self._read_foreign_memory()
                 sizing = await size_model(self._catalog(), model, self._rooms(), None)
                 if sizing.lacks_measurement:
-                    self._stop_survey()
+                    self._stop_sizing_ahead()
                     sizing = await self._measure(model, may_share=True)
         except TimeoutError:
             log.warning("%s could not be measured in %d s", name, SIZING_TIMEOUT)
             return
         log.info("%s %s", name, sizing.fits[0].reason)
         self._keep(model, sizing)
-        self._start_survey()
+        self._start_sizing_ahead()
 
     async def _measure(self, model: Model, may_share: bool) -> Sizing:
         """Size a model on free cards or, with `may_share`, on local ones that are in use."""
@@ -193,13 +195,13 @@ class MemoryTracker:
             held = [card for hold in self._holds() for card in hold.cards]
             own = dict.fromkeys(card for d in model.deployments for card in d.cards)
             cards = [card for card in own if not overlap([card], held)]
-            free = [card for card in cards if not self._loads_on([card])]
-            usable = await openable(free)
+            free = [card for card in cards if not self._tenancies_on([card])]
+            openable_cards = await openable(free)
             if may_share:
-                usable += [card for card in cards if card not in free and not is_rpc(card)]
-            may_run = usable or may_share
+                openable_cards += [card for card in cards if card not in free and not is_rpc(card)]
+            may_run = openable_cards or may_share
             return await size_model(
-                self._catalog(), model, self._rooms(), usable if may_run else None
+                self._catalog(), model, self._rooms(), openable_cards if may_run else None
             )
 
     def _keep(self, model: Model, sizing: Sizing) -> None:
@@ -208,76 +210,83 @@ class MemoryTracker:
             self._sized[model.name] = model, sizing
             self._submit(events.ModelChanged(spec_of(current, sizing.fits)))
 
-    def _start_survey(self) -> None:
-        self._stop_survey()
+    def _start_sizing_ahead(self) -> None:
+        self._stop_sizing_ahead()
         if not self._is_closed:
-            self._survey = self._tasks.start(self._size_ahead())
+            self._sizing_ahead = self._tasks.start(self._size_ahead())
 
-    def _stop_survey(self) -> None:
-        if self._survey:
-            self._survey.cancel()
+    def _stop_sizing_ahead(self) -> None:
+        if self._sizing_ahead:
+            self._sizing_ahead.cancel()
 
     async def _size_ahead(self) -> None:
         """Size the models that nobody has asked for yet, unless something is being loaded."""
         await asyncio.sleep(_IDLE_SECONDS)
         is_loading = any(
-            load.taken is None and load.deployment.cards for load in self._loads.values()
+            tenancy.taken is None and tenancy.deployment.cards
+            for tenancy in self._tenancies.values()
         )
         if is_loading or not all(task.done() for task in self._wanted.values()):
             return
         for name, model in self._catalog().models.items():
-            is_open = name not in self._sized or self._sized[name][1].lacks_measurement
-            if is_open and self._may_size(name):
+            needs_sizing = name not in self._sized or self._sized[name][1].lacks_measurement
+            if needs_sizing and self._may_size(name):
                 self._keep(model, await self._measure(model, may_share=False))
 
-    async def _correct(self, load: _Load, change: Callable[[Footprint], Footprint]) -> None:
+    async def _correct(self, tenancy: _Tenancy, change: Callable[[Footprint], Footprint]) -> None:
         """Change the footprint that a load was booked by, and rebook the model."""
-        fit, name = load.fit, load.model.name
-        record = await in_thread(MemoryRecord, load.base, self._catalog().env)
+        fit, name = tenancy.fit, tenancy.model.name
+        record = await in_thread(MemoryRecord, tenancy.base, self._catalog().env)
         if not (fit and (old := record.get(fit.variant))) or (new := change(old)) == old:
             return
         await in_thread(record.put, fit.variant, new)
         fits = self._fits(name)
         if fit in fits:
-            load.fit = Sizer(self._catalog(), load.base, record, self._rooms(), None).rebooked(fit)
-            fits[fits.index(fit)] = load.fit
+            tenancy.fit = Sizer(
+                self._catalog(), tenancy.base, record, self._rooms(), None
+            ).rebooked(fit)
+            fits[fits.index(fit)] = tenancy.fit
             self._submit(events.ModelChanged(spec_of(self._catalog().models[name], fits)))
 
     async def _read_foreign_memory(self) -> None:
         """Take as other programs' whatever VRAM the proxy's own backends do not explain."""
         held = [card for hold in self._holds() for card in hold.cards]
-        before = set(self._loads)
+        before = set(self._tenancies)
         readings = await self._sampler.vram_used(self._catalog().cards)
-        if before != self._loads.keys():
+        if before != self._tenancies.keys():
             return
         for card, used in readings.items():
-            loads = self._loads_on([card]).values()
-            if overlap([card], held) or any(load.taken is None for load in loads):
+            tenancies = self._tenancies_on([card]).values()
+            if overlap([card], held) or any(tenancy.taken is None for tenancy in tenancies):
                 continue
-            foreign = max(0, used - sum(load.own_bytes(card, used) for load in loads))
+            foreign = max(0, used - sum(tenancy.own_bytes(card, used) for tenancy in tenancies))
             # A backend that has a card whole may have grown since its load, by any amount.
-            if any(load.booked(card) is None for load in loads):
+            if any(tenancy.booked(card) is None for tenancy in tenancies):
                 foreign = min(foreign, self._foreign.get(card, 0))
             self._foreign[card] = foreign
         self._submit(events.ForeignMemory(self._foreign_within_sizes()))
 
     def _foreign_within_sizes(self) -> dict[str, int]:
-        """Return what other programs hold, less the part of each card that `cards` leaves them."""
+        """Return what other programs hold, less the part that a size under `cards` excludes."""
         catalog, sizes = self._catalog(), card_sizes_of(self._catalog())
         spare = {
             card: d.total_bytes - sizes[card]
             for card, d in catalog.devices.items()
             if d.total_bytes
         }
-        return {card: max(0, held - spare.get(card, 0)) for card, held in self._foreign.items()}
+        return {card: max(0, used - spare.get(card, 0)) for card, used in self._foreign.items()}
 
     def _rooms(self) -> dict[str, int]:
         foreign = self._foreign_within_sizes()
         sizes = card_sizes_of(self._catalog())
         return {card: max(0, size - foreign.get(card, 0)) for card, size in sizes.items()}
 
-    def _loads_on(self, cards: Sequence[str]) -> dict[int, _Load]:
-        return {n: load for n, load in self._loads.items() if overlap(load.deployment.cards, cards)}
+    def _tenancies_on(self, cards: Sequence[str]) -> dict[int, _Tenancy]:
+        return {
+            n: tenancy
+            for n, tenancy in self._tenancies.items()
+            if overlap(tenancy.deployment.cards, cards)
+        }
 
 
 def _same_commands(old: Model, new: Model) -> bool:

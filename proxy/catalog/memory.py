@@ -138,7 +138,7 @@ def devices_of(deployment: Deployment, catalog: Catalog) -> dict[str, str]:
             with contextlib.suppress(ValueError):
                 if not (is_rpc(card) or is_cpu(card)):
                     names.append(numbering.to_model(card))
-    names += map(canonical, [*line.items(flags.DRAFT_DEVICE), *line.items(flags.PROJECTOR_DEVICE)])
+    names += [canonical(name) for flag in flags.PART_DEVICES for name in line.items(flag)]
     cards = {}
     for name in names:
         family, number = family_and_number(name)

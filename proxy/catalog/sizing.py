@@ -25,12 +25,13 @@ _DRIVER_PART = 1 / 16  # of a card, at most
 _SPLIT_STEPS = 16
 _UNMEASURED_FACTOR = 1.25  # from the size of its files to a guess at a model's need
 _CONTEXT_TRIES = 3
+_CONTEXT_MARGIN = 0.98  # an interpolated context aims a little low, so that it is found to fit
 _FIT_MARGIN_MIB = 1024  # the default of --fit-target
 
 
 @dataclass(frozen=True)
 class Fit:
-    """How a deployment fits its cards. With `groups: auto`, these are the first that would do."""
+    """How a deployment fits `cards`. With `groups: auto`, the scheduler may pick as many others."""
 
     cards: tuple[str, ...]
     needs: tuple[int, ...]  # the bytes to book on each card
@@ -45,20 +46,20 @@ class Fit:
 
 
 class Sizing(NamedTuple):
-    """A model's fits: one for each group, or with `groups: auto` one for each number of cards."""
+    """A model's fits: one for each group. With `groups: auto`: the narrowest, and wider ones."""
 
     fits: list[Fit]
     lacks_measurement: bool  # they rest on an estimate, since cards could not be opened
 
 
 async def size_model(
-    catalog: Catalog, model: Model, rooms: Mapping[str, int], usable: Sequence[str] | None
+    catalog: Catalog, model: Model, rooms: Mapping[str, int], openable_cards: Sequence[str] | None
 ) -> Sizing:
-    """Size each of a measured model's deployments. `usable` is as for `Sizer`."""
+    """Size each of a measured model's deployments. `openable_cards` is as for `Sizer`."""
     fits, lacks_measurement = [], False
     for deployment in model.deployments:
         record = await in_thread(MemoryRecord, deployment, catalog.env)
-        sizer = Sizer(catalog, deployment, record, rooms, usable)
+        sizer = Sizer(catalog, deployment, record, rooms, openable_cards)
         fits += [replace(fit, reason=model.secrets.mask(fit.reason)) for fit in await sizer.fits()]
         lacks_measurement |= sizer.lacks_measurement
     return Sizing(fits, lacks_measurement)
@@ -74,7 +75,7 @@ async def openable(cards: Sequence[str]) -> list[str]:
 class Sizer:
     """Sizes one deployment, and measures what its record lacks.
 
-    `usable` are the cards that a measurement may open, best first. With None, nothing is run.
+    `openable_cards` are those that a measurement may open, best first. With None, nothing is run.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Sizer:
         deployment: Deployment,
         record: MemoryRecord,
         rooms: Mapping[str, int],
-        usable: Sequence[str] | None,
+        openable_cards: Sequence[str] | None,
     ) -> None:
         self.lacks_measurement = False  # one was wanted that could not be taken just now
         self.error: MeasureError | None = None  # one was tried and failed
@@ -94,7 +95,7 @@ class Sizer:
         self._record = record
         self._known_rooms = rooms
         self._rooms = dict(rooms)  # also with those that only a measurement has told
-        self._usable = usable
+        self._openable_cards = openable_cards
 
     async def fits(self) -> list[Fit]:
         """Return its fit. With `groups: auto`, wider ones follow, for when memory runs out."""
@@ -191,7 +192,7 @@ class Sizer:
         return Fit(cards, self._bookings(least, cards), reason, variant)
 
     async def _fit_without_room(self, cards: tuple[str, ...], least: Footprint) -> Fit:
-        """Let a model try that only lacks the allowance for the driver, or that may use the CPU."""
+        """Nothing fits with the driver's allowance: do without it, use the CPU, or give up."""
         bare, clause = tuple(need.total for need in least.needs), self._needs_clause(least, cards)
         if all(need <= self._room(card) for card, need in zip(cards, bare, strict=True)):
             return Fit(cards, bare, f"{clause}, which only just fits", Variant(self._split(cards)))
@@ -221,15 +222,15 @@ class Sizer:
         if not self._deployment.is_auto:
             yield self._deployment.cards
             return
-        pool = sorted(self._deployment.cards, key=lambda card: (is_rpc(card), -self._room(card)))
-        largest = max(map(self._room, pool))
-        pool = [card for card in pool if self._room(card) * _SPLIT_STEPS >= largest]
-        can_split = not is_cpu(pool[0]) and self._line.get(flags.SPLIT_MODE) != "none"
-        for count in range(1, len(pool) + 1 if can_split else 2):
-            yield tuple(pool[:count])
+        cards = sorted(self._deployment.cards, key=lambda card: (is_rpc(card), -self._room(card)))
+        largest = max(map(self._room, cards))
+        cards = [card for card in cards if self._room(card) * _SPLIT_STEPS >= largest]
+        can_split = not is_cpu(cards[0]) and self._line.get(flags.SPLIT_MODE) != "none"
+        for count in range(1, len(cards) + 1 if can_split else 2):
+            yield tuple(cards[:count])
 
     def _split(self, cards: Sequence[str]) -> tuple[int, ...]:
-        """Return shares in proportion to the cards' room, unless the command gives its own."""
+        """Return ratios in proportion to the cards' room, unless the command gives its own."""
         if not self._deployment.is_auto:
             devices = devices_of(self._deployment, self._catalog)
             cards = [devices.get(name, name) for name in model_devices(self._deployment, devices)]
@@ -240,8 +241,8 @@ class Sizer:
         rooms = [self._known_rooms.get(card, 0) for card in cards]
         if min(rooms) <= 0:
             return (1,) * len(cards)
-        shares = [max(1, round(_SPLIT_STEPS * room / max(rooms))) for room in rooms]
-        return tuple(share // math.gcd(*shares) for share in shares)
+        ratios = [max(1, round(_SPLIT_STEPS * room / max(rooms))) for room in rooms]
+        return tuple(ratio // math.gcd(*ratios) for ratio in ratios)
 
     def _room(self, card: str) -> int:
         return self._rooms.get(card, 0)
@@ -264,7 +265,7 @@ class Sizer:
             for card, low, high in bookings
             if high > max(low, self._rooms.get(card, high))
         )
-        context = small.context + 0.98 * part * (large.context - small.context)
+        context = small.context + _CONTEXT_MARGIN * part * (large.context - small.context)
         return int(context // settings.CONTEXT_STEP) * settings.CONTEXT_STEP
 
     def _needs_clause(self, footprint: Footprint, cards: Sequence[str]) -> str:
@@ -297,14 +298,16 @@ class Sizer:
         return footprint
 
     def _cards_to_open(self, variant: Variant) -> Sequence[str] | None:
-        if self._usable is None:
+        if self._openable_cards is None:
             return None
         own = self._deployment.cards
         if not self._deployment.is_auto:
-            return own if all(is_cpu(card) or card in self._usable for card in own) else None
+            return (
+                own if all(is_cpu(card) or card in self._openable_cards for card in own) else None
+            )
         if not variant.split:
             return ["CPU0"]
-        cards = [card for card in self._usable if card in own][: len(variant.split)]
+        cards = [card for card in self._openable_cards if card in own][: len(variant.split)]
         return cards if len(cards) == len(variant.split) else None
 
     async def _estimate(self, variant: Variant) -> Footprint:
@@ -312,10 +315,10 @@ class Sizer:
         if not (self._deployment.is_auto and variant.split):
             raise MeasureError(
                 "an RPC server is busy or does not answer"
-                if self._usable is not None
+                if self._openable_cards is not None
                 else "not tried yet"
             )
         whole = await self._footprint(variant._replace(split=(1,) if variant.split[1:] else ()))
         need = sum(whole.needs, Need())
-        needs = tuple(need.part(share / sum(variant.split)) for share in variant.split)
+        needs = tuple(need.part(ratio / sum(variant.split)) for ratio in variant.split)
         return Footprint(context=whole.context, needs=needs, sizes=(0,) * len(needs))

@@ -19,8 +19,7 @@ from proxy.llama.help import Help
 # The flags that decide a command's cards, files and address.
 _READ = (
     flags.DEVICE,
-    flags.DRAFT_DEVICE,
-    flags.PROJECTOR_DEVICE,
+    *flags.PART_DEVICES,
     flags.RPC,
     flags.SPLIT_MODE,
     flags.MAIN_GPU,
@@ -169,10 +168,13 @@ def _left_by_masks(numbering: Numbering, known: Sequence[str]) -> list[str] | No
 
 def _side_cards(line: CommandLine) -> list[tuple[str, str]]:
     """Return the cards named outside --device, each with the part of the command that names it."""
-    named = [("the draft", card) for card in line.items(flags.DRAFT_DEVICE)]
-    if settings.may_load_projector(line):
-        named += [("the projector", card) for card in line.items(flags.PROJECTOR_DEVICE)]
-    for flag in (flags.OVERRIDE_TENSOR, flags.DRAFT_OVERRIDE_TENSOR):
+    named = [
+        (part, card)
+        for flag, part in flags.PART_DEVICES.items()
+        if flag is not flags.PROJECTOR_DEVICE or settings.may_load_projector(line)
+        for card in line.items(flag)
+    ]
+    for flag in flags.TENSOR_RULES:
         rules = line.all_items(flag)
         named += [(flag.spellings[0], rule.rpartition("=")[2]) for rule in rules if "=" in rule]
     return [(part, canonical(card)) for part, card in named if _is_card(card)]

@@ -31,8 +31,8 @@ _JSON = {"Content-Type": "application/json"}
 class BackendClient:
     """Sends each request once, on a connection of its own.
 
-    Connections are not reused: llama-server closes them despite its keep-alive header, and a
-    request that met a closing connection would have to be lost or sent twice.
+    Connections are not reused: a server may close an idle one at any moment, and older
+    llama-servers do after each stream. A request that met that would be lost or sent twice.
     """
 
     def __init__(

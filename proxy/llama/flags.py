@@ -1,7 +1,8 @@
 """The llama-server flags that the proxy must understand, and a command line that reads them.
 
 Any other flag passes through unread, and `help` knows it from the binary. To act on a new flag,
-add it to the table below, and say what it amounts to in `settings`.
+add it to the table below, and say what it amounts to in `settings`. One that names a card also
+goes into `PART_DEVICES`, or the card would be left out of the claim.
 """
 
 import contextlib
@@ -82,6 +83,10 @@ TENSOR_SPLIT = _flag("--tensor-split -ts", "TENSOR_SPLIT")
 OVERRIDE_TENSOR = _flag("--override-tensor -ot", "OVERRIDE_TENSOR")
 DRAFT_OVERRIDE_TENSOR = _flag("--spec-draft-override-tensor --override-tensor-draft -otd")
 RPC = _flag("--rpc", "RPC")
+# The flags that put one part of a model on cards of its own. Those cards join the model's claim.
+PART_DEVICES = {DRAFT_DEVICE: "the draft", PROJECTOR_DEVICE: "the projector"}
+TENSOR_RULES = (OVERRIDE_TENSOR, DRAFT_OVERRIDE_TENSOR)  # their values are like `pattern=ROCm1`
+NAMING_CARDS = (DEVICE, *PART_DEVICES, *TENSOR_RULES)
 
 # What may stay on the CPU.
 OP_OFFLOAD = Flag(("--op-offload",), takes_value=False, negations=("--no-op-offload",))

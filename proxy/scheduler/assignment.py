@@ -12,7 +12,7 @@ from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, failure_k
 from proxy.scheduler.timeslice import time_slice_end, yields_at
 from proxy.scheduler.view import Phase
 
-BACKOFF_FACTOR = 4  # the pauses after failed loads are 1 s, 4 s, 16 s and so on
+BACKOFF_FACTOR = 4  # the back-offs after failed loads are 1 s, 4 s, 16 s and so on
 MAX_BACKOFF_SECONDS = 300
 MAX_BACKOFF_ON_FREE_CARDS_SECONDS = 8  # where another try evicts nobody, it does little harm
 
@@ -65,7 +65,7 @@ class Assignment:
         # Tickets are granted only now that it is known which backends drain.
         for model in order:
             state.update_wait_phase(model)
-            self._deal(state.models[model])
+            self._grant_tickets(state.models[model])
             if model in state.queues:
                 self._wake(state.queues[model].deadline(state.policy))
         for hold in state.holds.values():
@@ -88,10 +88,10 @@ class Assignment:
         plan = state.plans.get(model)
         # A swap that is under way is not overtaken, or its evictions would have been for nothing.
         is_under_way = plan is not None and plan.draining and plan.behind is None
-        is_last = state.models[model].opportunistic or state.queues[model].phase != "cards"
-        return is_last, *state.queues[model].rank(state.policy, as_high=is_under_way)
+        goes_last = state.models[model].opportunistic or state.queues[model].phase != "cards"
+        return goes_last, *state.queues[model].rank(state.policy, as_high=is_under_way)
 
-    def _deal(self, spec: ModelSpec) -> None:
+    def _grant_tickets(self, spec: ModelSpec) -> None:
         state = self._state
         may_replicate = len(state.backends_of(spec.name)) < spec.replicas
         start_replica = (lambda: self._start_replica(spec)) if may_replicate else None
@@ -130,6 +130,8 @@ class Assignment:
             plan.draining = False
             return
 
+        # Earlier models may have reserved these cards. This one may still use them if it can load
+        # before they are needed, and its time slice then ends at that moment.
         ahead = planner.reserved(cards)
         fits_in_between = not spec.pinned and state.now + state.load_seconds(name) < ahead.needed_by
         is_crowded = bool(option.victims) and ahead.plans >= MAX_ACTIVE_PLANS_PER_CARD
@@ -175,10 +177,10 @@ class Assignment:
     def _clear_cards(self, hold: Hold) -> None:
         """Drain the backends on a hold's cards, without waiting for their time slices."""
         backends = self._state.backends_on(hold.cards)
-        if hold.refusal is None and self._refuse_sweep(hold, backends):
+        if hold.is_sweep and self._refuse_sweep(hold, backends):
             return
         for backend in backends:
-            self._drain(backend, hold.name, abort_load=hold.refusal is not None)
+            self._drain(backend, hold.name, abort_load=not hold.is_sweep)
 
     def _refuse_sweep(self, hold: Hold, backends: list[Backend]) -> bool:
         """Refuse a sweep's hold that cannot get its cards, and return whether it was refused."""
@@ -197,17 +199,17 @@ class Assignment:
         state.refuse_hold(hold, refusal, message)
         return True
 
-    def _drain(self, victim: Backend, successor: str, abort_load: bool = False) -> None:
+    def _drain(self, victim: Backend, incoming: str, abort_load: bool = False) -> None:
         """Give the victim no new requests, and evict it once those that it has are over."""
         state, gives_way_at_once = self._state, victim.spec.opportunistic
         if victim.phase is Phase.READY:
-            victim.draining_for = victim.draining_for or successor
+            victim.draining_for = victim.draining_for or incoming
             if gives_way_at_once or not victim.leases:
-                state.evict(victim, victim.retiring or Reason.CONFLICT, f"for {successor}")
+                state.evict(victim, victim.retiring or Reason.CONFLICT, f"for {incoming}")
         elif victim.phase is Phase.LOADING and (
             gives_way_at_once or abort_load or victim.spec.name not in state.queues
         ):
-            state.evict(victim, Reason.ABANDONED, f"for {successor}")
+            state.evict(victim, Reason.ABANDONED, f"for {incoming}")
 
     def _choose(self, spec: ModelSpec) -> Option | None:
         """Return the placement to aim for. Tickets for which there can be none are refused."""
@@ -232,7 +234,7 @@ class Assignment:
         planned = planner.option(spec, plan.placement) if plan and spec.spreads else None
         if planned is None:
             return planner.options(spec)
-        # The search for cards is dear, and cannot find free ones where all are reserved.
+        # The search for cards is expensive, and cannot find free ones where all are reserved.
         if planned.is_possible and not planned.holds and planner.are_all_reserved(spec.spreads):
             return [planned]
         return [*planner.options(spec), planned]
@@ -280,11 +282,11 @@ class Assignment:
             spec = state.models[name]
             for option in self._planner.free_options(spec):
                 failure = self._failure(spec, option)
-                pause = min(_backoff(failure.count + 1), MAX_BACKOFF_SECONDS) if failure else 0
-                if not failure or failure.at + pause <= state.now:
+                backoff = min(_backoff(failure.count + 1), MAX_BACKOFF_SECONDS) if failure else 0
+                if not failure or failure.at + backoff <= state.now:
                     self._launch(spec, option.placement, Reason.PRELOAD)
                     break
-                state.next_preload = min(state.next_preload, failure.at + pause)
+                state.next_preload = min(state.next_preload, failure.at + backoff)
 
     def _failure(self, spec: ModelSpec, option: Option) -> Failure | None:
         failures = self._state.histories[spec.name].failures

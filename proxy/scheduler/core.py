@@ -187,7 +187,7 @@ class Scheduler:
     def _hold_requested(self, event: events.HoldRequested) -> None:
         state = self._state
         hold = Hold(event.ticket, event.name, tuple(event.cards), event.refusal, state.now)
-        if hold.refusal is None:
+        if hold.is_sweep:
             hold.lets_pass = {
                 model
                 for model, plan in state.plans.items()

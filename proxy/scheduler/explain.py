@@ -154,7 +154,7 @@ def ahead_of(state: State, hold: Hold) -> tuple[str, ...]:
     Holds for other programs only keep models away, so any number of them can share cards.
     """
     earlier = (other for other in state.holds_on(hold.cards) if other.ticket < hold.ticket)
-    sweeps = _names(other for other in earlier if other.refusal is None)
+    sweeps = _names(other for other in earlier if other.is_sweep)
     return (*_names(state.backends_on(hold.cards)), *sorted(hold.lets_pass), *sweeps)
 
 

@@ -29,7 +29,7 @@ class Option:
 
     @property
     def refusing_holds(self) -> list[Hold]:
-        return [hold for hold in self.holds if hold.refusal is not None]
+        return [hold for hold in self.holds if not hold.is_sweep]
 
     @property
     def is_possible(self) -> bool:

@@ -75,6 +75,11 @@ class Hold:
     # a sweep that asks again after each run could keep them out until it has ended.
     lets_pass: set[str] = field(default_factory=set)
 
+    @property
+    def is_sweep(self) -> bool:
+        """Whether requests wait for it to end. Any other hold refuses them, with `refusal`."""
+        return self.refusal is None
+
 
 @dataclass
 class Plan:

@@ -9,15 +9,15 @@ from proxy.scheduler.state import Backend, State
 from proxy.scheduler.view import Phase
 
 # A time slice is this many times the cost of swapping away and back. Two models that are both in
-# constant use then spend at most a fifth of the time on swaps.
+# constant use then spend at most a fifth of the time on swaps, unless `max_time_slice` cuts it.
 TIME_SLICE_PER_SWAP_COST = 2
 # A linger that is a little too short costs a swap, and one that is a little too long only a moment.
 # So it covers twice the pause that it is meant for, plus a twentieth of the swap's cost.
 LINGER_PER_PAUSE = 2
 LINGER_PER_SWAP_COST = 0.05
 FIRST_REQUEST_SECONDS = 30  # for a person to send a message to the model that they have loaded
-# The same while another load by hand waits: time for the message that the chat page has held back.
-HELD_BACK_REQUEST_SECONDS = 5
+# Used in its place while another manual load waits: enough for the chat page's pending message.
+PENDING_MESSAGE_SECONDS = 5
 QUIET_SECONDS = 30  # the least idle time of a victim before a low request may evict it
 
 
@@ -52,7 +52,7 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
         return math.inf if name in state.queues else -math.inf
     is_unused = not (victim.has_replied or victim.awaits_first_request or is_busy(state, victim))
     if victim.is_leaving or (victim.spec.always_loaded and is_unused):
-        return -math.inf  # a model that came back by itself must delay no request
+        return -math.inf  # a `preload: always` model that nobody has used must delay no request
     cost = swap_cost(state, name, incoming)
     if queue.priority(state.policy, state.now) is Priority.LOW:
         quiet_at = (
@@ -63,7 +63,7 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
     if is_busy(state, victim):
         return end
     if victim.awaits_first_request:
-        seconds = HELD_BACK_REQUEST_SECONDS if queue.loads_by_hand else FIRST_REQUEST_SECONDS
+        seconds = PENDING_MESSAGE_SECONDS if queue.loads_by_hand else FIRST_REQUEST_SECONDS
         return min(end, victim.last_used + seconds)
     linger = linger_seconds(state.histories[name].pauses, cost, _waiters_for(state, victim))
     return min(end, victim.last_used + linger)

@@ -45,13 +45,6 @@ _LAST_WORDS_TIMEOUT = 1
 _ABOUT_PIPELINING = re.compile("model buffer size|sched copies|pipeline parallelism")
 _PIPELINE_COPIES = re.compile(r"sched copies = (\d+)")
 _MASKABLE_CARD = re.compile(r"\b(?:CUDA|ROCm)\d+\b", re.IGNORECASE)
-_NAMING_CARDS = (
-    flags.DEVICE,
-    flags.DRAFT_DEVICE,
-    flags.PROJECTOR_DEVICE,
-    flags.OVERRIDE_TENSOR,
-    flags.DRAFT_OVERRIDE_TENSOR,
-)
 
 
 @dataclass(frozen=True)
@@ -190,19 +183,21 @@ def with_layers_logged(deployment: Deployment, known_cards: Iterable[str]) -> De
 
 def _hide_unnamed_cards(line: CommandLine, family: str, own_env: dict[str, str]) -> dict[str, str]:
     """Return a mask for the family's cards that the command names, and renumber them in it."""
-    named = _MASKABLE_CARD.findall(" ".join(v for flag in _NAMING_CARDS for v in line.values(flag)))
+    named = _MASKABLE_CARD.findall(
+        " ".join(v for flag in flags.NAMING_CARDS for v in line.values(flag))
+    )
     numbers = sorted({n for f, n in map(family_and_number, named) if f == family and n is not None})
     new_names = {f"{family}{old}": f"{family}{new}" for new, old in enumerate(numbers)}
 
     def renumbered(text: str) -> str:
         return _MASKABLE_CARD.sub(lambda card: new_names.get(canonical(card[0]), card[0]), text)
 
-    spellings = {word for flag in _NAMING_CARDS for word in flag.spellings}
+    spellings = {word for flag in flags.NAMING_CARDS for word in flag.spellings}
     for index, word in enumerate(line.args[:-1]):
         if flags.spelling(word) in spellings:
             line.args[index + 1] = renumbered(line.args[index + 1])
     current = {**line.env, **own_env}
-    variables = (flag.variable for flag in _NAMING_CARDS)
+    variables = (flag.variable for flag in flags.NAMING_CARDS)
     env = {name: renumbered(current[name]) for name in variables if name and name in current}
     ids = visible_ids(family, line.env)
     mask = ",".join(str(n) if ids is None else "".join(ids[n : n + 1]) for n in numbers)

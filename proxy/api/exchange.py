@@ -72,6 +72,7 @@ class Exchange:
         self._hand_over_seconds = 0.0
         self._scope: asyncio.Timeout | None = None
         self._interruption: ApiError | None = None
+        self._backend_failure: ApiError | None = None
         self._status = 0
         self._backend_error = ""  # in the proxy's own words
         self._usage: Usage | None = None
@@ -84,20 +85,8 @@ class Exchange:
 
     async def run(self, publish: Callable[[RequestRecord], None]) -> None:
         """Serve the request. However it ends, its record is published and its lease released."""
-        failure: ApiError | None = None
         try:
-            async with self._interruptible():
-                outcome = await self._serve_on_some_backend()
-        except ApiError as error:
-            failure, outcome = error, error.outcome
-        except Exception as error:
-            log.exception("unexpected error in request %d", self.id)
-            failure = ApiError(500, "server_error", f"the proxy failed: {type(error).__name__}")
-            outcome = Outcome.BACKEND_ERROR
-        if failure and self.reply.is_complete:
-            # SDKs hang up as soon as they have read the last event.
-            failure, outcome = None, compat.outcome_of_status(self._status)
-        try:
+            outcome, failure = await self._serve()
             publish(await self._build_record(outcome, failure))
         finally:
             if self.leases:
@@ -141,6 +130,21 @@ class Exchange:
         restore, output = sent - granted - early_prefill, now - sent - late_prefill
         prefill = self._hand_over_seconds + early_prefill + late_prefill
         return Phases(cards, load, slot, restore, prefill, output)
+
+    async def _serve(self) -> tuple[Outcome, ApiError | None]:
+        """Return how the request ended, and the failure that its client has to be told of."""
+        try:
+            async with self._interruptible():
+                return await self._serve_on_some_backend(), None
+        except ApiError as error:
+            # SDKs hang up as soon as they have read the last event.
+            if error.outcome is Outcome.CANCELLED and self.reply.is_complete:
+                return compat.outcome_of_status(self._status), None
+            return error.outcome, error
+        except Exception as error:
+            log.exception("unexpected error in request %d", self.id)
+            message = f"the proxy failed: {type(error).__name__}"
+            return Outcome.BACKEND_ERROR, ApiError(500, "server_error", message)
 
     @contextlib.asynccontextmanager
     async def _interruptible(self) -> AsyncIterator[None]:
@@ -193,6 +197,9 @@ class Exchange:
         call, turn, session = self.call, self._turn, self._request.headers.get("X-Session-Id")
         if self.leases:
             self._dispatcher.release(self.leases[-1])
+        if self._scope and self._interruption and self._interruption is self._backend_failure:
+            self._interruption = None  # it was about the last backend, which never got the request
+            self._scope.reschedule(None)
         self.backend = self._granted_at = None
         self.leases.append(
             self._dispatcher.lease(
@@ -250,10 +257,12 @@ class Exchange:
         sent = headers.for_backend(self._request, has_url=bool(self.call.model.settings.url))
         if self.call.content_type:
             sent["Content-Type"] = self.call.content_type
+        if headers.PRIORITY in sent:  # another llama-dealer must not grant what this one has not
+            sent[headers.PRIORITY] = self.call.priority.name.lower()
         return sent
 
     async def _pass_on(self, backend: Backend, response: aiohttp.ClientResponse) -> Outcome:
-        if self.reply.response is not None and response.status >= 300:
+        if self.reply.is_committed and response.status >= 300:
             self.work.has_progressed = True
             raise compat.BackendReplyError(response.status, await response.content.read(1 << 16))
         if response.content_type == "text/event-stream":
@@ -287,6 +296,7 @@ class Exchange:
         chunk = await content.readany()
         if response.status >= 400:
             self._backend_error = compat.summarize_error(response.status, chunk)
+            self.work.takes_slot = False  # a refusal shows nothing of the card
         is_whole = content.at_eof() and reply.response is None
         if not is_whole:
             await reply.begin(response.status, client_headers, response.content_length)
@@ -394,8 +404,9 @@ class Exchange:
             usage.clocked_tokens, usage.clocked_seconds = tokens, seconds
 
     def _on_backend_failure(self, failure: asyncio.Future[str]) -> None:
-        if self._interruption is None:
-            self.interrupt(backend_failed(failure.result()), delay=_LAST_BYTES_SECONDS)
+        if self._interruption is None and self.backend and self.backend.failure is failure:
+            self._backend_failure = backend_failed(failure.result())
+            self.interrupt(self._backend_failure, delay=_LAST_BYTES_SECONDS)
 
     def _on_hang(self, what: str) -> None:
         self.interrupt(backend_failed(f"{self.call.model.name} {what}"))

@@ -8,6 +8,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from proxy.errors import ApiError
 
 CONVERSATION_ID = "X-Conversation-Id"
+PRIORITY = "X-Dealer-Priority"
 
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _CREDENTIALS = {"authorization", "proxy-authorization", "x-api-key", "api-key", "cookie"}

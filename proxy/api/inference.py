@@ -132,7 +132,7 @@ class InferenceRoutes:
         target = self._dispatcher.choose(name)
         if not segments:
             return web.Response(status=308, headers={"Location": request.rel_url.raw_path + "/"})
-        _check_upstream_path(request, target.model, segments)
+        _check_upstream_path(request, segments)
         route = "/" + "/".join(segments)
 
         def make_call(request: web.Request, body: bytes) -> Call:
@@ -191,14 +191,15 @@ def _split_name(catalog: Catalog, rest: str) -> tuple[str, list[str]]:
     return name, rest[len(name) :].split("/")[1:]
 
 
-def _check_upstream_path(request: web.Request, model: Model, segments: list[str]) -> None:
+def _check_upstream_path(request: web.Request, segments: list[str]) -> None:
     words = {segment.lower() for segment in segments}
     if words & {".", ".."}:
         raise bad_request("the path must not hold . or ..")
     if "slots" in words and request.method not in ("GET", "HEAD"):
         raise forbidden(_SLOT_FILES)
     # llama-server guards its tools by its own address and key, both of which the proxy replaces.
-    if words & _TOOL_ROUTES and model.settings.is_llama and KEY not in request:
+    # A url or another engine may be a llama-server too.
+    if words & _TOOL_ROUTES and KEY not in request:
         raise forbidden("a model's tools can be reached only with a key; set api_keys")
 
 

@@ -73,10 +73,12 @@ class Relay:
             timeouts,
         )
         self.exchanges[request_id] = exchange
+        running = self._tasks.start(self._run(exchange))
         try:
-            await asyncio.shield(self._tasks.start(self._run(exchange)))
+            await asyncio.shield(running)
         except asyncio.CancelledError:
             exchange.on_client_gone()
+            await asyncio.wait([running])  # its body counts against the limit until then
             raise
         assert exchange.reply.response is not None
         return exchange.reply.response

@@ -50,6 +50,11 @@ class Reply:
         self._timer = self._set_timer()
 
     @property
+    def is_committed(self) -> bool:
+        """Whether it is too late for a status. A stream that is resumed later gets a 200 too."""
+        return self.response is not None or bool(self._buffer and self._request.transport is None)
+
+    @property
     def is_complete(self) -> bool:
         """Whether the client has been sent the whole of a good reply."""
         if self.watcher:
@@ -101,7 +106,7 @@ class Reply:
 
     async def fail(self, error: ApiError) -> None:
         """End the reply as a failure, in a way that the client cannot take for success."""
-        if self._buffer and self._request.transport is None:
+        if self.is_committed and self.response is None:
             await self._commit()  # the page will come back for the stream, and read the error there
         if self.response is None:
             await self.send_whole(error_response(error))
@@ -116,6 +121,8 @@ class Reply:
 
     def break_off(self) -> None:
         """Close the connection without the end of the body, which every client notices."""
+        if self._buffer:
+            self._buffer.is_broken_off = True
         if transport := self._request.transport:
             if transport.get_write_buffer_size():
                 transport.abort()
@@ -161,8 +168,8 @@ class Reply:
             if not self._call.streams and compat.takes_interim_responses(self._request):
                 await self._send(self._request.writer.write, b"HTTP/1.1 102 Processing\r\n\r\n")
                 return
-            if not (self._call.streams or self._call.answers_in_json):
-                return  # spaces would spoil audio
+            if not self._call.answers_in_json:
+                return  # spaces or pings would spoil audio
             await self._commit()
         if self.watcher and self.watcher.between_events:
             await self.write(b": ping\n\n", is_padding=True)

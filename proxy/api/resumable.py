@@ -6,7 +6,6 @@ they hold their lease to the end, work with any backend, and outlast a swap.
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -33,6 +32,7 @@ class StreamBuffer:
         self.started_at = int(time.time())
         self.completed_at = 0
         self.dropped = 0  # the bytes before those that are kept
+        self.is_broken_off = False  # it failed in the middle of an event, so holds no error
         self._data = bytearray()
         self._changed = asyncio.Event()
         self._on_finish = on_finish
@@ -55,16 +55,19 @@ class StreamBuffer:
         self._on_finish()
 
     async def read_from(self, offset: int) -> AsyncIterator[bytes]:
-        """Yield the bytes from `offset` on as they come, until the end, or until they are lost."""
+        """Yield the bytes from `offset` on as they come. Raises ConnectionError for a bad end."""
         while offset >= self.dropped:
             if data := bytes(self._data[offset - self.dropped :]):
                 offset += len(data)
                 yield data
+            elif self.is_broken_off:
+                break
             elif self.completed_at:
                 return
             else:
                 self._changed.clear()
                 await self._changed.wait()
+        raise ConnectionError
 
 
 class ResumableStreams:
@@ -116,10 +119,13 @@ class ResumableStreams:
         if int(offset) < stream.dropped:
             raise bad_request("the stream is no longer kept from that offset")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"} | UNBUFFERED)
-        with contextlib.suppress(ConnectionError):
+        try:
             await response.prepare(request)
             async for data in stream.read_from(int(offset)):
                 await response.write(data)
+        except ConnectionError:
+            if request.transport:
+                request.transport.close()  # without the end of the body, which the client notices
         return response
 
     async def _delete(self, request: web.Request) -> web.Response:

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from proxy.api.access import KEY, describe_client, is_own_page
 from proxy.api.bodies import parse_object
+from proxy.api.headers import PRIORITY
 from proxy.catalog.models import Model, Target
 from proxy.config.schema import Parameters
 from proxy.errors import bad_request
@@ -67,6 +68,8 @@ def routed_call(request: web.Request, body: bytes, choose: Choose, answers_in_js
     """Return the call for a request that names its model in its body or its query."""
     content_type = request.headers.get("Content-Type", "")
     if content_type.lower().startswith("multipart/form-data"):
+        if request.path in GENERATING_ROUTES:  # a form would get past the slots and `overrides`
+            raise bad_request(f"{request.path} takes JSON, not a form")
         target, body = _route_form(content_type, body, request.query.get("model"), choose)
         return plain_call(request, target, request.path, body, answers_in_json)
 
@@ -127,7 +130,7 @@ def priority_of(
     request: web.Request, target: Target, usual: Priority = Priority.NORMAL
 ) -> Priority:
     """Return the header's priority, else the alias's or model's, else the key's, else `usual`."""
-    key, asked = request.get(KEY), request.headers.get("X-Dealer-Priority", "").strip()
+    key, asked = request.get(KEY), request.headers.get(PRIORITY, "").strip()
     if asked and asked.upper() not in Priority.__members__:
         raise bad_request("X-Dealer-Priority must be low, normal or high")
     stated = (

@@ -1,7 +1,9 @@
 """A WebSocket to a model, which holds the model like a reply for as long as it is in use."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Awaitable
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -13,6 +15,7 @@ from proxy.errors import ApiError
 from proxy.records import Outcome
 
 IDLE_SECONDS = 5  # after this much silence, a WebSocket gives way to whoever waits for its backend
+_CLOSE_TIMEOUT = 3
 _LARGEST_MESSAGE = 64 << 20
 _LONGEST_CLOSE_REASON = 123  # set by the protocol
 
@@ -57,7 +60,7 @@ class WebSocketExchange(Exchange):
             reason = (
                 b"idle, and its model is needed" if code == WSCloseCode.TRY_AGAIN_LATER else b""
             )
-            await asyncio.gather(client.close(code=code, message=reason), server.close(code=code))
+            await self._close(client.close(code=code, message=reason), server.close(code=code))
         return Outcome.OK
 
     async def _pass_messages(self, source: _Socket, destination: _Socket, if_broken: int) -> int:
@@ -69,6 +72,8 @@ class WebSocketExchange(Exchange):
                 elif message.type is WSMsgType.BINARY:
                     await destination.send_bytes(message.data)
                 self._last_message_at = time.monotonic()
+                if self.backend and source is not self._client:
+                    self.backend.health.note_progress()
         except ConnectionError:
             return WSCloseCode.GOING_AWAY
         if source.close_code == WSCloseCode.ABNORMAL_CLOSURE:
@@ -91,4 +96,14 @@ class WebSocketExchange(Exchange):
             await super()._tell_failure(error)
         elif self._client.prepared:
             reason = str(error).encode("ascii", errors="replace")[:_LONGEST_CLOSE_REASON]
-            await self._client.close(code=WSCloseCode.INTERNAL_ERROR, message=reason)
+            await self._close(self._client.close(code=WSCloseCode.INTERNAL_ERROR, message=reason))
+
+    async def _close(self, *closings: Awaitable[bool]) -> None:
+        """Close politely, unless that takes long because one side has stopped reading."""
+        # After a send that was cancelled while it waited, aiohttp's close raises CancelledError.
+        closed = asyncio.gather(*closings, return_exceptions=True)
+        with contextlib.suppress(TimeoutError):
+            results = await asyncio.wait_for(closed, _CLOSE_TIMEOUT)
+            if all(isinstance(result, bool) for result in results):
+                return
+        self.reply.break_off()

@@ -7,6 +7,6 @@ it keeps cards free for another program.
 
 Whether a backend is alive is decided in one place, its `HealthMonitor`, by one rule: a backend with
 *work* must make *progress*. The `CardGate` makes sure that cards are really free, of other programs
-and of the last process's memory, before they change hands. The `MemoryTracker` tells the scheduler how
-much of a card each measured model needs.
+and of the last process's memory, before they change hands. The `MemoryTracker` tells the scheduler
+how much of a card each measured model needs.
 """

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from urllib.parse import urlencode
 
 from proxy.backends.counters import CounterReader
 from proxy.backends.health import HealthMonitor
@@ -74,7 +75,10 @@ class RemoteBackend(Backend):
         self.client = BackendClient(
             model.settings.url, model.settings.api_key, _REMOTE_CONNECT_TIMEOUT
         )
-        self.health = HealthMonitor(self.client, timeouts, health_path=None, is_llama=False)
+        slots_path = "/slots?" + urlencode({"model": model.served_name, "autoload": "false"})
+        self.health = HealthMonitor(
+            self.client, timeouts, None, is_llama=False, slots_path=slots_path
+        )
 
     async def start(self) -> None:
         pass

@@ -44,12 +44,14 @@ class HealthMonitor:
         timeouts: Callable[[], Timeouts],
         health_path: str | None,
         is_llama: bool,
+        slots_path: str = "/slots",
     ) -> None:
         """Without a `health_path`, an idle backend is left alone."""
         self._client = client
         self._timeouts = timeouts
         self._health_path = health_path
         self._is_llama = is_llama
+        self._slots_path = slots_path
         self._work: dict[Work, None] = {}  # oldest first
         self._has_had_work = asyncio.Event()
         self._has_progressed = False
@@ -64,7 +66,11 @@ class HealthMonitor:
             yield work
         finally:
             del self._work[work]
-            self._has_progressed |= work.has_progressed
+            self._has_progressed |= self._shows_life(work)
+
+    def note_progress(self) -> None:
+        """Count a sign of life that belongs to no request, such as a WebSocket's message."""
+        self._has_progressed = True
 
     def note_sent(self, work: Work) -> None:
         """Move a request behind those sent before it, since that order matches them to slots."""
@@ -84,7 +90,9 @@ class HealthMonitor:
             self._end_forgotten_work(timeouts, seconds)
             if self._take_progress():
                 silence = allowed = unanswered = 0
-            elif waiting := [work for work in self._work if not work.waits_for_client]:
+            elif waiting := self._on_the_card() or [
+                w for w in self._work if not w.waits_for_client
+            ]:
                 # A prefill, or a reply that is not streamed, may show nothing for a whole batch.
                 streams_only = all(work.is_generating for work in waiting)
                 allowed = max(allowed, timeouts.stall if streams_only else timeouts.batch)
@@ -111,9 +119,20 @@ class HealthMonitor:
         has_progressed = self._has_progressed or self._slots_moved
         self._has_progressed = self._slots_moved = False
         for work in self._work:
-            has_progressed |= work.has_progressed
+            has_progressed |= self._shows_life(work)
             work.has_progressed = False
         return has_progressed
+
+    def _shows_life(self, work: Work) -> bool:
+        return work.has_progressed and (work.takes_slot or not self._on_the_card())
+
+    def _on_the_card(self) -> list[Work]:
+        """Return the replies that a llama-server is working on. If there are any, only they count,
+        since it goes on tokenizing when its card has hung.
+        """
+        if not self._is_llama:
+            return []
+        return [work for work in self._work if work.takes_slot and not work.waits_for_client]
 
     def _end_forgotten_work(self, timeouts: Timeouts, seconds: float) -> None:
         """End a request that stays silent while the backend answers others.
@@ -135,9 +154,9 @@ class HealthMonitor:
             await asyncio.sleep(self._interval())
             try:
                 async with asyncio.timeout(self._timeouts().health):
-                    if self._work and self._is_llama:
+                    if self._is_worth_asking_for_slots():
                         state = await self._read_slots()
-                        self._slots_moved |= state != previous
+                        self._slots_moved |= previous is not None and state != previous
                         previous = state
                     elif self._health_path and not self._work:
                         await self._client.fetch(self._health_path)
@@ -145,12 +164,17 @@ class HealthMonitor:
             except (BackendError, TimeoutError) as error:
                 self._has_answered |= is_own_shortage(error.__cause__)
 
+    def _is_worth_asking_for_slots(self) -> bool:
+        """Any server may be a llama-server in a long prefill, so each is asked in good time."""
+        least_silence = 0 if self._is_llama else self._timeouts().batch / 2
+        return any(work.silence >= least_silence for work in self._work)
+
     async def _read_slots(self) -> object:
         """Return something that changes with each batch. It is never read while the server idles,
         since /slots would wake one that sleeps.
         """
         try:
-            slots = await self._client.call("/slots")
+            slots = await self._client.call(self._slots_path)
         except BackendStatusError:  # --no-slots
             return Counters.parse((await self._client.fetch("/metrics")).decode(errors="replace"))
         if isinstance(slots, list):

@@ -15,10 +15,10 @@ _TOKEN = re.compile(
     rb'|"tool_calls": ?\['
 )
 _WORTH_PARSING = re.compile(rb'"(?:timings|usage|error)": ?\{')
-_UNFINISHED = re.compile(rb'"finish_reason": ?null|"stop": ?false')
+_UNFINISHED = re.compile(rb'"finish_reason": ?(?:null|"")|"stop": ?false')
 _DONE = re.compile(rb"(?m)^data: ?\[DONE\]")
 _END_OF_CHOICE = re.compile(
-    rb'"finish_reason": ?"|"stop": ?true'
+    rb'"finish_reason": ?"[^"]|"stop": ?true'
     rb'|"type": ?"(?:message_stop|response\.(?:completed|incomplete|failed))"'
 )
 _PING = re.compile(rb'data: ?\{"type": ?"ping"')

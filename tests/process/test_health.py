@@ -1,5 +1,6 @@
 """The one rule of health: a backend with work is alive while it makes progress, and only then."""
 
+import asyncio
 import contextlib
 import signal
 import sys
@@ -7,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import aiohttp
 import pytest
 import urllib3
 
@@ -30,7 +32,7 @@ def start(dealer, a=None, **timeouts):
 
 
 def other_engine(dealer):
-    return PLAIN | {"cmd": dealer.standin("--port ${PORT}")}
+    return PLAIN | {"cmd": dealer.standin("--port ${PORT} --no-slots")}
 
 
 def message(reply):
@@ -87,7 +89,8 @@ def test_a_hung_reply_of_another_engine_or_a_url_ends_in_bounded_time(dealer, tm
     with Dealer(tmp_path / "near") as near:
         remote = {"url": dealer.url, "served_name": "b"}
         near.start({"models": {"a": remote}, "timeouts": {"batch": 1.5}})
-        assert b"a stalled" in near.chat("a", stream=True, prefill=999).data
+        dealer.reload({"models": {"b": {"cmd": dealer.standin(cards="ROCm0")}}})
+        assert b"a stalled" in near.chat("a", stream=True, stall_after=0).data
         assert near.chat("a").status == 200
 
 
@@ -133,3 +136,34 @@ def test_a_paused_proxy_does_not_blame_its_backend(dealer):
     dealer.process.send_signal(signal.SIGCONT)
     assert b"error" not in stream.read()
     assert "stalled" not in dealer.log()
+
+
+def test_a_llama_server_behind_a_url_may_prefill_for_as_long_as_its_slots_move(dealer, tmp_path):
+    start(dealer).chat("a")
+    with Dealer(tmp_path / "near") as near:
+        near.start({"models": {"a": {"url": dealer.url}}, "timeouts": {"batch": 2}})
+        assert near.chat("a", prefill=5).status == 200
+
+
+def test_tokenizing_does_not_keep_a_backend_whose_card_hangs(dealer):
+    stuck = start(dealer, stall=2).chat("a", stream=True, stall_after=1)
+
+    def is_noticed():
+        dealer.post("/tokenize", {"model": "a", "content": "x"})
+        return "a stalled" in dealer.log()
+
+    eventually(is_noticed)
+    stuck.close()
+
+
+async def test_a_websockets_messages_are_progress(dealer):
+    start(dealer, health=1)
+    async with (
+        aiohttp.ClientSession(dealer.url) as session,
+        session.ws_connect("/v1/realtime?model=a") as socket,
+    ):
+        dealer.post("/upstream/a/x/sick")
+        for _ in range(30):
+            await socket.send_str("hello")
+            assert await socket.receive_str() == "hello"
+            await asyncio.sleep(0.1)

@@ -169,3 +169,11 @@ def test_a_system_prompts_own_prefill_is_booked_as_prefill_even_if_it_is_cancell
         assert dealer.post("/api/requests/1/cancel").status == 200
     (request,) = eventually(lambda: dealer.get("/api/history").json()["requests"])
     assert request["seconds"]["prefill"] >= 0.3
+
+
+def test_a_request_that_leaves_a_hung_restore_is_not_cut_on_the_next_backend(dealer):
+    settings = config(dealer, "--x-break slow-restore")
+    settings["timeouts"] |= {"batch": 3, "stop": 0.1}
+    talk = Talk(dealer.start(settings))
+    dealer.chat("b")
+    assert not talk.ask(x={"prefill": 1.5})

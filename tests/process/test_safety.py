@@ -145,3 +145,19 @@ def test_a_crash_report_quotes_nothing_that_a_request_made_the_backend_print(key
     report = keyed.chat("a", crash_after=0).json()["error"]["message"]
     assert "exit status 134" in report
     assert "diary" not in report + keyed.log()
+
+
+def test_the_tools_of_a_server_that_may_be_a_llama_server_need_a_key_too(unkeyed, dealer):
+    dealer.start({"models": {"far": {"url": unkeyed.url}}})
+    refused = dealer.post("/upstream/far/tools", {})
+    assert "only with a key" in refused.json()["error"]["message"]
+
+
+def test_a_guest_gets_past_neither_its_priority_nor_the_slots(dealer):
+    guest = {"name": "guest", "key": "guest", "role": "use", "priority": "low"}
+    models = {"a": {"cmd": dealer.standin(cards="ROCm0")}}
+    dealer.start({"models": models, "api_keys": ["own", guest]})
+    headers = {"Authorization": "Bearer guest", "X-Dealer-Priority": "high"}
+    assert dealer.chat("a", headers=headers).json()["echo"]["headers"]["X-Dealer-Priority"] == "low"
+    form = dealer.request("POST", "/completion", headers=headers, fields={"model": "a"})
+    assert "takes JSON" in form.json()["error"]["message"]

@@ -171,3 +171,10 @@ def test_the_queue_has_a_length_a_size_and_a_deadline(dealer):
             assert "a holds ROCm0" in waiter.result().json()["error"]["message"]
     holder.close()
     assert dealer.post(CHAT, large | {"model": "a"}).status == 200
+
+
+def test_streamed_audio_gets_no_keep_alives(dealer):
+    models = {"a": {"cmd": dealer.standin("--x-load 1", "ROCm0")}}
+    dealer.start({"models": models, "timeouts": {"hold_status": 0.2, "keep_alive": 0.2}})
+    speech = dealer.post("/v1/audio/speech", {"model": "a", "stream": True})
+    assert speech.status == 200 and b": ping" not in speech.data

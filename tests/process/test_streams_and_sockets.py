@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import socket
 
 import aiohttp
 import pytest
+import urllib3
+from yarl import URL
 
 from tests.support.dealer import Dealer, eventually
 
@@ -100,3 +103,46 @@ def test_the_chat_page_is_told_the_name_that_it_asked_for(served, dealer):
     for headers, name in [({"Origin": dealer.url}, "far"), ({}, "a")]:
         reply = dealer.post("/v1/chat/completions", body, headers=headers)
         assert json.loads(reply.data.split(b"\n")[0].removeprefix(b"data: "))["model"] == name
+
+
+def post_and_leave(dealer, conversation, **fields):
+    body = {"model": "a", "messages": [], "stream": True} | fields
+    with pytest.raises(urllib3.exceptions.HTTPError):
+        headers = AS_PAGE | {"X-Conversation-Id": conversation}
+        dealer.post("/v1/chat/completions", body, headers=headers, timeout=0.4)
+
+
+def test_a_resumed_stream_never_passes_a_failure_off_as_an_end(served):
+    served.chat("a")
+    post_and_leave(served, "x", x={"prefill": 1.5, "status": 400, "error": {"message": "too long"}})
+    assert b"too long" in served.get("/v1/stream?conv_id=x").data
+    served.chat(
+        "a", stream=True, headers=AS_PAGE, tokens=9, pause=0.1, crash_after=3, mid_event=True
+    ).close()
+    with pytest.raises(urllib3.exceptions.ProtocolError):
+        served.get(STREAM)
+
+
+def test_a_stream_without_its_client_still_counts_against_the_queued_bytes(dealer):
+    limits = {"body": "2MiB", "queued_bytes": "3MiB"}
+    dealer.start(
+        {"models": {"a": {"cmd": dealer.standin("--x-load 60", "ROCm0")}}, "limits": limits}
+    )
+    for conversation in "xy":
+        post_and_leave(dealer, conversation, padding="x" * (1 << 20))
+    assert dealer.post("/tokenize", {"model": "a", "content": "x" * (1 << 20)}).status == 429
+    dealer.post("/api/unload", {"all": True, "force": True})
+
+
+def test_a_websocket_that_stops_reading_loses_its_cards(served):
+    with socket.create_connection(("127.0.0.1", URL(served.url).port)) as raw:
+        raw.sendall(
+            b"GET /v1/realtime?model=a HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer own\r\n"
+            b"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
+            b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+        )
+        assert b" 101 " in raw.recv(1000)
+        size = 3 << 20
+        for _ in range(4):  # binary messages, which the stand-in sends back
+            raw.sendall(b"\x82\xff" + size.to_bytes(8) + bytes(4 + size))
+        assert served.chat("b").status == 200

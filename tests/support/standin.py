@@ -9,7 +9,8 @@ ignores other flags, and has these:
     --x-fail TEXT       print this and exit 1 instead of loading; only while --x-fail-if FILE exists
     --x-slots N         the slots that it reports; 4 by default
     --x-save SECONDS    how long saving a slot takes
-    --x-break ACTION    `save` fails with 500; `restore` crashes it, but for the proxy's short test
+    --x-break ACTION    `save` fails with 500; `restore` crashes it, but for the proxy's short test;
+                        `slow-restore` hangs there
     --x-ignore-term     ignore SIGTERM
     --x-spew BYTES      print this much, some of it not UTF-8, while loading and with each request
 
@@ -111,6 +112,8 @@ class Standin:
         if path == "/props":
             modalities = {"vision": False, "audio": False}
             return web.json_response(self.slots.props() | {"modalities": modalities})
+        if path == "/slots" and "--no-slots" in sys.argv:
+            return web.json_response({"error": {"code": 501, "message": "off"}}, status=501)
         if path in ("/health", "/slots", "/x/sick", "/x/freeze"):
             return web.json_response(self.slots.status() if path == "/slots" else {"status": "ok"})
         body = await request.read()
@@ -154,6 +157,8 @@ class Standin:
                 reply["timings"] = {"save_ms": 1000 * self.args.x_save}
             if action == self.args.x_break == "restore":
                 crash()
+            if (action, self.args.x_break) == ("restore", "slow-restore"):
+                await asyncio.sleep(999)
             if action == self.args.x_break == "save":
                 status, reply = 500, {"error": {"code": 500, "message": "Unable to save slot"}}
         return web.json_response(reply, status=status)

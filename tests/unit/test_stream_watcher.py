@@ -164,3 +164,9 @@ def test_counters_are_given_to_a_reply_only_if_they_rose_by_its_tokens_alone():
     reading(640, 400).add_times(shared, before, before)
     assert (alone.prefill_rate, alone.output_rate) == pytest.approx((60, 16))
     assert shared == Usage(30, 7, 33)
+
+
+def test_an_empty_finish_reason_ends_nothing():
+    watcher = StreamWatcher()
+    watcher.feed(b'data: {"choices":[{"index":0,"delta":{"content":"a"},"finish_reason":""}]}\n\n')
+    assert not watcher.finished

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import re
-import select
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
@@ -86,11 +86,11 @@ class Server:
 
     def terminate(self) -> None:
         """Send SIGTERM, and return the moment the process has gone. A timed wait would poll."""
-        with os.fdopen(os.pidfd_open(self._process.pid), "rb", buffering=0) as handle:
-            self._process.terminate()
-            if not select.select([handle], [], [], STOP_TIMEOUT)[0]:
-                self._process.kill()
+        killer = threading.Timer(STOP_TIMEOUT, self._process.kill)
+        killer.start()
+        self._process.terminate()
         self._process.wait()
+        killer.cancel()
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._own())

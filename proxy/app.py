@@ -22,6 +22,7 @@ from proxy.backends.dispatcher import Dispatcher
 from proxy.backends.local import LocalBackend
 from proxy.backends.prefetch import keep_next_model_cached
 from proxy.backends.prefill import HandOvers, model_behind
+from proxy.catalog.build import NO_FILE
 from proxy.catalog.metadata import LoadReports
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.specs import runs_alike
@@ -36,7 +37,7 @@ from proxy.observe.history import History
 from proxy.observe.history_db import HistoryDb
 from proxy.observe.logs import EventLog, LogBuffer, start_logging
 from proxy.observe.metrics import Metrics
-from proxy.paths import state_folder
+from proxy.paths import file_for_config, state_folder
 from proxy.process.child import Supervisor
 from proxy.process.locks import CardLocks
 from proxy.records import BackendInfo, Observers, Reason
@@ -97,6 +98,7 @@ class Proxy:
         self._api = HttpApi(
             catalog=self.catalog,
             config_problem=lambda: watcher.problem,
+            holds_file=file_for_config("holds", watcher.path or NO_FILE, catalog.env),
             dispatcher=self._dispatcher,
             hand_overs=self._hand_overs,
             gate=self._gate,

@@ -11,7 +11,7 @@ from aiohttp import web
 from proxy.api.bodies import BodyReader, model_named_in
 from proxy.api.relay import Relay
 from proxy.api.responses import Route, json_lines
-from proxy.backends.dispatcher import Dispatcher
+from proxy.backends.dispatcher import MEASURING, Dispatcher
 from proxy.catalog.models import Catalog, Model
 from proxy.errors import ApiError, cancelled
 from proxy.scheduler.view import ModelState
@@ -62,6 +62,8 @@ class ActionRoutes:
                 }
             elif view.wait:
                 yield {"event": "waiting", **asdict(view.wait)}
+            elif model.is_measured:
+                yield {"event": "waiting", "model": name, "cause": MEASURING}
             await asyncio.wait([load], timeout=_REPORT_INTERVAL)  # which never cancels the load
         if load.cancelled():
             raise ApiError(409, "unavailable_error", f"{name} was unloaded before it had loaded")
@@ -95,7 +97,7 @@ class ActionRoutes:
     async def _unloading(self, names: list[str], ended_requests: int) -> Steps:
         """Follow the models' present backends only, since a request may bring a model back."""
         began, reported, view = time.monotonic(), 0.0, self._dispatcher.view()
-        ids = [backend.id for backend in view.backends.values() if backend.model in names]
+        ids = [id_ for id_ in view.backends if self._dispatcher.backend(id_).info.model in names]
         while left := [view.backends[id_] for id_ in ids if id_ in view.backends]:
             if time.monotonic() - reported >= _REPORT_INTERVAL:
                 reported = time.monotonic()

@@ -1,6 +1,7 @@
 """Puts the routes together, behind one check of access and one shape of error."""
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -45,6 +46,7 @@ class HttpApi:
         *,
         catalog: Callable[[], Catalog],
         config_problem: Callable[[], str | None],
+        holds_file: Path,
         dispatcher: Dispatcher,
         hand_overs: HandOvers,
         gate: CardGate,
@@ -66,7 +68,7 @@ class HttpApi:
             catalog, dispatcher, hand_overs, kv, streams, observers, next_request_id
         )
         inference = InferenceRoutes(catalog, dispatcher, relay, bodies)
-        holds = HoldRoutes(catalog, dispatcher, relay, bodies)
+        holds = HoldRoutes(catalog, dispatcher, relay, bodies, holds_file)
         metadata = MetadataCache(reports)
         routes = [
             *inference.routes(),

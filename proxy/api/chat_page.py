@@ -173,13 +173,9 @@ class Picks:
             raise ApiError(e.status, e.kind, compat.in_one_line(str(e)), e.headers, e.outcome)
 
     def withdraw(self, request: web.Request) -> None:
-        """Act on Stop for a message that the page still holds back until its model has loaded.
-
-        The scheduler withdraws a pick when the last request for its model leaves the queue. So it
-        is told of that message as a request that comes and goes.
-        """
+        """Act on Stop for a message that the page still holds back until its model has loaded."""
         if (pick := self._latest.get(describe_client(request))) and not pick.load.done():
-            self._dispatcher.release(self._dispatcher.lease(pick.model, priority=Priority.LOW))
+            self._dispatcher.withdraw(pick.model)
 
     def _forget(self, client: str, pick: _Pick) -> None:
         if self._latest.get(client) is pick:

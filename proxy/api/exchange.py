@@ -62,6 +62,7 @@ class Exchange:
         self.leases: list[Lease] = []  # one for each backend that was tried
         self.backend: Backend | None = None
         self.work = Work(self._on_hang, takes_slot=call.takes_slot)
+        self.hands_over = False  # `backend` is its model's prefill group
         self.sent_at: float | None = None
         self.first_token_at: float | None = None
         self.prompt_tokens: int | None = None  # counted only while somebody watches its prefill
@@ -186,12 +187,12 @@ class Exchange:
         self.leases.append(dispatcher.lease(group.name, needs_slot=True))
         with contextlib.suppress(ApiError):  # no cards are free, or its load has failed
             self.backend = await self.leases[-1].backend
-            began = time.monotonic()
+            began, self.hands_over = time.monotonic(), True
             try:
                 await self._hand_overs.prefill_on(self.backend, turn, self.work)
             finally:
                 self._hand_over_seconds = time.monotonic() - began
-                self.work.slot = None
+                self.backend, self.work.slot, self.hands_over = None, None, False
 
     async def _serve_on_next_backend(self) -> Outcome:
         call, turn, session = self.call, self._turn, self._request.headers.get("X-Session-Id")

@@ -20,7 +20,7 @@ from proxy.concurrency import BackgroundTasks, in_thread
 from proxy.config.load import suggest
 from proxy.errors import ApiError, bad_request, cancelled, not_found
 from proxy.llama.devices import canonical, endpoint
-from proxy.paths import replace_file, state_folder
+from proxy.paths import write_json
 from proxy.scheduler.view import HoldView, View
 
 log = logging.getLogger("dealer")
@@ -40,7 +40,7 @@ class HoldRequest(BaseModel):
 
 
 class StoredHold(BaseModel):
-    """One hold, as holds.json keeps it."""
+    """One hold, as the file keeps it."""
 
     id: int
     cards: list[str]
@@ -59,7 +59,7 @@ class StoredHold(BaseModel):
 
 
 class _HoldsFile(BaseModel):
-    """The contents of holds.json."""
+    """The contents of the file of holds."""
 
     format: Literal[1] = 1
     last_id: int = 0  # ids are never used again, so that a late release cannot end another's hold
@@ -75,12 +75,13 @@ class HoldRoutes:
         dispatcher: Dispatcher,
         relay: Relay,
         bodies: BodyReader,
+        path: Path,
     ) -> None:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._relay = relay
         self._bodies = bodies
-        self._path = state_folder(catalog().env) / "holds.json"
+        self._path = path
         self._holds: dict[int, tuple[StoredHold, Hold]] = {}
         self._last_id = 0
         self._writing = asyncio.Lock()
@@ -132,7 +133,7 @@ class HoldRoutes:
     async def _report(self, stored: StoredHold, hold: Hold) -> AsyncIterator[dict[str, Any]]:
         while not hold.granted.done():
             view = self._dispatcher.view()
-            cause = _wait_cause(view.holds[hold.ticket], view)
+            cause = _wait_cause(view.holds[hold.ticket], view) or "a measurement is ending"
             yield {"event": "waiting", "id": stored.id, "cause": cause}
             await asyncio.wait([hold.granted], timeout=_REPORT_INTERVAL)
         if hold.granted.cancelled():
@@ -171,9 +172,9 @@ class HoldRoutes:
     async def _save(self) -> None:
         async with self._writing:
             holds = [stored for stored, _ in self._holds.values()]
-            text = _HoldsFile(last_id=self._last_id, holds=holds).model_dump_json()
+            contents = _HoldsFile(last_id=self._last_id, holds=holds)
             try:
-                await in_thread(replace_file, self._path, text)
+                await in_thread(write_json, self._path, contents)
             except OSError as error:
                 log.error("holds will not outlast a restart: %s: %s", self._path, error.strerror)
 

@@ -111,9 +111,9 @@ class Relay:
             exchange.interrupt(error)
 
     def interrupt_where(self, is_meant: Callable[[BackendInfo], bool], error: ApiError) -> None:
-        """End the replies in progress on some backends."""
+        """End the replies in progress on some backends. A prefill group gives way by itself."""
         for exchange in self.exchanges.values():
-            if exchange.backend and is_meant(exchange.backend.info):
+            if (backend := exchange.backend) and is_meant(backend.info) and not exchange.hands_over:
                 exchange.interrupt(error)
 
     async def _run(self, exchange: Exchange) -> None:

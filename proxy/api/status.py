@@ -23,6 +23,7 @@ from proxy.observe.history import History
 from proxy.observe.history_file import SetupSpeeds
 from proxy.observe.logs import LINES_KEPT, PROXY, LogBuffer
 from proxy.records import Usage
+from proxy.scheduler.specs import cards_of_auto_group
 from proxy.scheduler.view import BackendView, ModelState, ModelView, View
 
 FORMAT = 1
@@ -141,11 +142,15 @@ class StatusRoutes:
         """Return totals since the start. Energy counts where all cards of a group have a meter."""
         sampler, totals = self._sampler, self._history.totals
         usage, metered_tokens, joules = Usage(), 0, 0.0
-        for deployment in model.deployments:
-            key = model.name, deployment.group
+        groups = {deployment.group: deployment.cards for deployment in model.deployments}
+        if model.deployments[0].is_auto:
+            used_groups = (g for name, g in (*totals, *sampler.model_joules) if name == model.name)
+            groups = {group: cards_of_auto_group(group) for group in used_groups}
+        for group, cards in groups.items():
+            key = model.name, group
             if used := totals.get(key):
                 usage += used
-            if key in sampler.model_joules and set(deployment.cards) <= sampler.card_joules.keys():
+            if key in sampler.model_joules and set(cards) <= sampler.card_joules.keys():
                 metered_tokens += used.generated_tokens if used else 0
                 joules += sampler.model_joules[key]
         watt_hours = joules / _JOULES_PER_WATT_HOUR

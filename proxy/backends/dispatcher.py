@@ -43,6 +43,7 @@ _REFUSALS = {
     Refusal.REMOVED: (404, "not_found_error", {}),
     Refusal.CLOSING: (503, "unavailable_error", {"Retry-After": "10"}),
 }
+MEASURING = "the memory that it needs is being measured"
 
 
 @dataclass(eq=False)
@@ -172,6 +173,16 @@ class Dispatcher:
             lease.backend.add_done_callback(lambda _: self._end_load(model, lease))
         return self._loads[model].backend
 
+    def withdraw(self, model: str) -> None:
+        """Call off a tentative load, unless a request waits for the model or its swap has begun."""
+        if (load := self._loads.get(model)) and not load.ticket:
+            self.release(load)
+        else:  # the scheduler does that when the last request for a model leaves the queue
+            ticket = next(self._tickets)
+            self._waiting[ticket] = lease = Lease(ticket)
+            self._submit(events.Requested(ticket, model, priority=Priority.LOW))
+            self.release(lease)
+
     def unload(self, models: Sequence[Model]) -> list[str]:
         """Call off the models' loads, and stop their backends once their replies have ended.
 
@@ -180,7 +191,7 @@ class Dispatcher:
         names = []
         for model in (model for model in models if not model.is_remote):
             name, load = model.name, self._loads.get(model.name)
-            if load or self.model_view(name).backends:
+            if load or any(b.info.model == name for b in self._backends.values()):
                 names.append(name)
             if load and not load.backend.done():
                 self.release(load)
@@ -217,7 +228,7 @@ class Dispatcher:
     def ticket_view(self, lease: Lease) -> TicketView | None:
         """Return what a lease waits for, or None if it does not wait."""
         if not (lease.ticket or lease.backend.done()):
-            return TicketView("cards", Waited(), "the memory that it needs is being measured")
+            return TicketView("cards", Waited(), MEASURING)
         if lease.ticket not in self._waiting:
             return None
         return self._scheduler.ticket_view(lease.ticket, time.monotonic())
@@ -261,7 +272,7 @@ class Dispatcher:
                 case commands.Refuse():
                     self._refuse(command)
                 case commands.GrantHold(ticket):
-                    self._grant_hold(self._holds[ticket])
+                    self._tasks.start(self._grant_hold(self._holds[ticket]))
                 case commands.Inspect(model, group):
                     self._end_inspection(model)
                     inspection = self._inspect(model_behind(model, self._catalog()), group)
@@ -290,7 +301,8 @@ class Dispatcher:
         if not answer.done():
             answer.set_exception(ApiError(status, kind, command.message, headers, outcome))
 
-    def _grant_hold(self, hold: Hold) -> None:
+    async def _grant_hold(self, hold: Hold) -> None:
+        await self._memory.wait_for_measurement()
         if not hold.granted.done():
             hold.granted.set_result(None)
             self._observers.tell(lambda observer: observer.launched(hold.info, Reason.MANUAL))

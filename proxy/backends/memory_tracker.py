@@ -118,6 +118,12 @@ class MemoryTracker:
             async with self._measuring:
                 pass
 
+    async def wait_for_measurement(self) -> None:
+        """Wait for the measurement that began before a hold. Later ones keep off its cards."""
+        self._stop_sizing_ahead()
+        async with self._measuring:
+            self._start_sizing_ahead()
+
     async def note_loaded(self, backend: int, event: object, taken: Mapping[str, int]) -> None:
         """Correct a model's needs by its server's `loaded` event, and the VRAM that it took."""
         tenancy = self._tenancies[backend]

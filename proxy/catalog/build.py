@@ -76,7 +76,11 @@ def build_catalog(
         ModelBuilder(name, settings, config, inventory, (trials or {}).get(name))
         for name, settings in config.models.items()
     ]
-    scan = scan_folders(folder_paths(config, env), previous.scan if previous else None)
+    folders = folder_paths(config, env)
+    if previous and folders == folder_paths(previous.config, env):
+        scan = previous.scan  # the watcher keeps it fresh, and a folder that hangs delays no reload
+    else:
+        scan = scan_folders(folders, previous.scan if previous else None)
     found = _folder_builders(config, scan, inventory, trials or {})
     for builder in (*builders, *found.values()):
         builder.survey()

@@ -20,7 +20,7 @@ from proxy.llama import flags, settings
 from proxy.llama.devices import Numbering, canonical, family_and_number, is_cpu, is_rpc
 from proxy.llama.files import file_stamp
 from proxy.llama.memory import HOST, Measurement, Need
-from proxy.paths import cache_folder, replace_file
+from proxy.paths import cache_folder, write_json
 
 log = logging.getLogger("dealer")
 
@@ -121,7 +121,7 @@ class MemoryRecord:
         """Keep a footprint, and write the record. Blocks."""
         self._file.footprints[str(variant)] = footprint
         try:
-            replace_file(self._path, self._file.model_dump_json())
+            write_json(self._path, self._file)
         except OSError as error:
             log.warning("cannot remember measurements in %s: %s", self._path, error.strerror)
 

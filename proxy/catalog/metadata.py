@@ -24,7 +24,7 @@ from proxy.llama.devices import ALL_CARDS
 from proxy.llama.flags import CommandLine, Flag
 from proxy.llama.gguf import Header, read_header
 from proxy.llama.settings import Context, context_per_slot, runs_on_cpu
-from proxy.paths import replace_file
+from proxy.paths import write_json
 
 log = logging.getLogger("dealer")
 
@@ -71,7 +71,7 @@ class _ReportsFile(BaseModel):
 
 
 class LoadReports:
-    """Each model's last load, kept in loads.json. A damaged file is ignored and refilled."""
+    """Each model's last load, kept in loads.json. A damaged file is set aside and refilled."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "loads.json"
@@ -104,7 +104,7 @@ class LoadReports:
         self._file.models[model.name] = report
         async with self._writing:
             try:
-                await in_thread(replace_file, self._path, self._file.model_dump_json())
+                await in_thread(write_json, self._path, self._file.model_copy(deep=True))
             except OSError as error:
                 log.warning("cannot remember load times in %s: %s", self._path, error.strerror)
 

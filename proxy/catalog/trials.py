@@ -4,7 +4,6 @@
 do not go through the API, because no key may make the proxy run a command.
 """
 
-import hashlib
 import logging
 import os
 import stat
@@ -15,7 +14,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from proxy.errors import DealerError
-from proxy.paths import replace_file, state_folder
+from proxy.paths import file_for_config, write_json
 
 log = logging.getLogger("dealer")
 
@@ -40,8 +39,7 @@ class TrialsFile:
     """The trials that belong to one configuration file. Its methods block."""
 
     def __init__(self, config: Path, env: Mapping[str, str]) -> None:
-        digest = hashlib.sha256(os.fsencode(config.resolve())).hexdigest()[:16]
-        self.path = state_folder(env) / "trials" / f"{digest}.json"
+        self.path = file_for_config("trials", config, env)
 
     def read(self, now: float) -> dict[str, Trial]:
         """Return the trials that have not ended, by model. A file that is in doubt holds none."""
@@ -62,6 +60,6 @@ class TrialsFile:
     def write(self, trials: Mapping[str, Trial]) -> None:
         """Replace the trials. Raises DealerError."""
         try:
-            replace_file(self.path, _Contents(models=dict(trials)).model_dump_json())
+            write_json(self.path, _Contents(models=dict(trials)))
         except OSError as error:
             raise DealerError(f"cannot write {self.path}: {error.strerror}") from None

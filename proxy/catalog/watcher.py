@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from proxy.catalog.build import NO_FILE, folder_paths, load_catalog, with_trials
-from proxy.catalog.folders import scan_folders
+from proxy.catalog.folders import Scan, scan_folders
 from proxy.catalog.models import Catalog
 from proxy.catalog.trials import TrialsFile
 from proxy.concurrency import in_thread
@@ -41,6 +41,7 @@ class ConfigWatcher:
         self._tried = self._stamps()
         self._tried_at = time.time()
         self._in_force: Catalog | None = None
+        self._scanning: tuple[list[Path], asyncio.Future[Scan]] | None = None
 
     def load(self) -> Catalog:
         """Return the first catalog. Blocks, and raises DealerError."""
@@ -84,7 +85,12 @@ class ConfigWatcher:
         """Serve what the folders hold now, also while the configuration file has a mistake."""
         if not ((old := self._in_force) and old.config.folders):
             return
-        scan = await in_thread(scan_folders, folder_paths(old.config, self._env), old.scan)
+        folders = folder_paths(old.config, self._env)
+        if self._scanning is None or self._scanning[0] != folders:
+            self._scanning = folders, in_thread(scan_folders, folders, old.scan)
+        if not (await asyncio.wait([scanning := self._scanning[1]], timeout=_POLL_SECONDS))[0]:
+            return  # a slow scan goes on, and a later call takes its result
+        self._scanning, scan = None, scanning.result()
         self._in_force = replace(old, scan=scan)  # so that each change is tried only once
         if scan != old.scan:
             try:

@@ -109,7 +109,9 @@ class LogBuffer(logging.Handler):
     def add(self, source: str, lines: list[str]) -> None:
         now, kept = time.time(), self._lines[source]
         for text in lines[-LINES_KEPT:]:
-            kept.append(LogLine(next(self._numbers), now, source, text[:_LONGEST_LINE]))
+            # A file name that is not UTF-8 holds surrogates, which JSON cannot carry.
+            shown = text[:_LONGEST_LINE].encode(errors="backslashreplace").decode()
+            kept.append(LogLine(next(self._numbers), now, source, shown))
 
     def after(self, number: int, source: str | None = None) -> list[LogLine]:
         """Return the lines newer than `number`, of one source or of all."""

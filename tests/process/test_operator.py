@@ -1,11 +1,13 @@
 """The operator's control over requests and cards: seeing, ranking, cancelling and holding."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from tests.support.dealer import eventually
+from tests.support.dealer import Dealer, eventually
 from tests.support.status import GROUPS, layout, on
 
 CHAT = "/v1/chat/completions"
@@ -149,3 +151,24 @@ def test_a_forced_unload_ends_the_replies_with_an_error(dealer):
     assert b"the operator ended this reply" in doomed.data
     assert [request["model"] for request in live(dealer)] == ["pair"]
     spared.close()
+
+
+def test_holds_belong_to_one_proxy_and_an_unreadable_file_is_kept(dealer):
+    config = {"groups": GROUPS, "models": {"solo": on(dealer, "solo")}}
+    dealer.start(config).post("/api/holds", {})
+    state = Path(dealer.env["XDG_STATE_HOME"])
+    [file] = state.glob("llama-dealer/holds/*.json")
+    with Dealer(dealer.folder / "second", {"XDG_STATE_HOME": str(state)}) as second:
+        assert second.start(config).post("/api/holds/release", {}).json() == {"released": []}
+    assert len(json.loads(file.read_text())["holds"]) == 1
+    file.write_text('{"format": 2}')
+    dealer.post("/api/holds/release", {})
+    assert Path(f"{file}.unreadable").read_text() == '{"format": 2}'
+
+
+def test_a_file_name_that_is_not_utf_8_does_not_spoil_the_log(dealer):
+    (folder := dealer.folder / "models").mkdir()
+    (folder / os.fsdecode(b"caf\xe9.gguf")).write_text("cut off")
+    config = {"folders": [{"path": str(folder), "cmd": dealer.standin()}], "groups": GROUPS}
+    dealer.start(config | {"models": {"solo": on(dealer, "solo")}})
+    assert b"caf" in dealer.get("/api/logs").data

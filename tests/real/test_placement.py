@@ -63,6 +63,7 @@ def test_small_models_share_a_card_and_a_larger_one_spans_two(dealer, box):
         ask(dealer, name)
     assert dealer.loaded() == {"a", "b", "large"}
     assert loads(dealer) == [("a", "ROCm0"), ("b", "ROCm0"), ("large", "ROCm1,ROCm2")]
+    assert [m["generated_tokens"] for m in dealer.get("/api/status").json()["models"]] == [2, 2, 2]
 
 
 def test_what_fits_nowhere_evicts_nothing_and_names_a_context_that_fits(dealer, box):
@@ -218,3 +219,19 @@ def test_a_folder_serves_with_one_command(dealer, llama_server, models, tmp_path
     eventually(lambda: set(dealer.states()) == {"late", "tiny-gemma4", "tiny-llama"})
     ask(dealer, "late")
     assert len(loads(dealer)) == 4  # the others were not restarted
+
+
+def test_a_measurement_is_reported_and_a_hold_waits_for_it(dealer, llama_server, models, tmp_path):
+    gate, program = tmp_path / "gate", tmp_path / "llama-server"
+    wait = f"touch {gate}.reached; while [ ! -e {gate} ]; do sleep 0.05; done"
+    measuring = '[ "$LLAMA_SERVER_CHILD_ROLE" = measure ]'
+    program.write_text(f'#!/bin/sh\nif {measuring}; then {wait}; fi\nexec {llama_server} "$@"\n')
+    program.chmod(0o755)
+    dealer.start({"models": {"a": auto(program, models / "tiny-llama.gguf")}})
+    loading = dealer.post("/api/load", {"model": "a"}, preload_content=False)
+    assert b"being measured" in loading.readline()
+    eventually(gate.with_suffix(".reached").exists)
+    holding = dealer.post("/api/holds", {}, preload_content=False)
+    assert b"a measurement is ending" in holding.readline()
+    gate.touch()
+    assert b'"held"' in holding.read()

@@ -30,7 +30,7 @@ def test_a_handed_over_turn_predicts_what_a_local_one_does(dealer, start):
     Conversation(box, "m").assert_predicts_as_if_cold(question=prose(1500))
     assert prompt_tokens(dealer, "idle") == pytest.approx(1500, abs=50)
     dealer.post("/api/unload", {"model": "m"})
-    eventually(lambda: not box.pids("m"))
+    assert not box.pids("m")
 
 
 def test_the_cards_are_only_taken_when_free_and_given_up_in_mid_prefill(dealer, start):
@@ -57,3 +57,13 @@ def test_a_prefill_group_that_is_slower_or_broken_is_left_out(dealer, start):
     eventually(lambda: dealer.metric("dealer_backends") == 0)
     Conversation(box, "m").send(prose(900))
     assert "m failed to load" in dealer.log()
+
+
+def test_a_forced_hold_on_the_prefill_cards_does_not_end_the_request(dealer, start):
+    box = start("-ub 1 -b 32")
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(Conversation(box, "m").send, prose(3000))
+        eventually(lambda: "loaded m on CPU0" in dealer.log())
+        dealer.post("/api/holds", {"cards": ["CPU0"], "force": True})
+        turn.result()
+    assert prompt_tokens(dealer, "main") >= 3000

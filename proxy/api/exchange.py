@@ -231,6 +231,8 @@ class Exchange:
             )
             if backend.counters and not has_timings:
                 self._counters_at_start = await backend.counters.read_at_start()
+            if backend.failure.done():
+                raise NotSentError(backend.failure.result())
             sent_headers = self._headers_for_backend()
             self.sent_at = time.monotonic()
             backend.health.note_sent(self.work)

@@ -12,7 +12,7 @@ from typing import Any
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.concurrency import in_thread
 from proxy.kv.model_cache import KvStats, ModelCache
-from proxy.kv.prompt import is_single_prompt, read_prompt
+from proxy.kv.prompt import is_single_prompt, read_prompt, with_extra_params
 from proxy.kv.slot_cache import SlotCache
 from proxy.kv.slot_keeper import Stopwatch, Visit
 from proxy.kv.store import Snapshot, Store
@@ -261,6 +261,7 @@ class KvManager:
         body: bytes,
     ) -> Turn:
         """Hash a generating request to any model. `Turn.finish` must follow."""
+        fields = with_extra_params(route, fields)
         is_savable = fields.get("cache_prompt") is not False and not fields.get("lora")
         prompt, is_single = read_prompt(route, fields), is_single_prompt(route, fields)
         request = Visit(route, body, prompt, is_single, is_savable)

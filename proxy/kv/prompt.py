@@ -4,6 +4,7 @@ This needs no tokenizer and no chat template, so it only estimates what a backen
 backend compares the real tokens, and a wrong estimate costs a prefill, never a wrong answer.
 """
 
+import codecs
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ BYTES_PER_TOKEN = 3  # a cautious guess, for text that no backend has counted ye
 CHAT, ANTHROPIC, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 _MESSAGES_KEY = {CHAT: "messages", ANTHROPIC: "messages", RESPONSES: "input"}
 _SYSTEM_KEY = {ANTHROPIC: "system", RESPONSES: "instructions"}
+_TAKE_EXTRA_PARAMS = (ANTHROPIC, RESPONSES)  # the first takes llama.cpp's own fields only there
 _OPTION_KEYS = ("chat_template_kwargs", "reasoning_effort", "reasoning", "output_config", "lora")
 
 _BLOCK_BYTES = 512
@@ -89,6 +91,17 @@ def read_prompt(route: str, fields: Mapping[str, Any]) -> Prompt:
         return Prompt()
 
 
+def with_extra_params(route: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a request's fields as llama-server sees them, once it has merged `extra_params` in."""
+    extra = _extra_params(route, fields)
+    return {**fields, **extra} if extra else fields
+
+
+def _extra_params(route: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    extra = fields.get("extra_params") if route in _TAKE_EXTRA_PARAMS else None
+    return extra if isinstance(extra, dict) else {}
+
+
 def is_single_prompt(route: str, fields: Mapping[str, Any]) -> bool:
     """Return whether a request takes one slot, and leaves the choice of it to the server."""
     prompt = None if route in _MESSAGES_KEY else fields.get("prompt")
@@ -109,14 +122,16 @@ def head_only(route: str, body: bytes) -> bytes | None:
     llama-server makes a checkpoint four tokens before a prompt's end. Without the template's
     opening of the reply, that falls just before the question, where the next session departs.
     """
-    fields = orjson.loads(body)
+    fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     messages = _messages(route, fields)
     question = {"role": "user", "content": "?"}
     fields[_MESSAGES_KEY[route]] = [*messages[: _count_system_messages(messages)], question]
     unopened = {"add_generation_prompt": False}
-    if route == ANTHROPIC:  # which passes other fields on only from here
-        given = fields.get("extra_params")
-        fields["extra_params"] = (given if isinstance(given, dict) else {}) | unopened
+    extra = {
+        key: value for key, value in _extra_params(route, fields).items() if key != "n_predict"
+    }
+    if route in _TAKE_EXTRA_PARAMS:
+        fields["extra_params"] = extra | unopened
     try:
         return orjson.dumps(fields | unopened)
     except orjson.JSONEncodeError:  # nested too deeply

@@ -6,7 +6,7 @@ It reads the process itself, so that a wrapper script or a download hides nothin
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +60,11 @@ class Server:
     sleep_seconds: int | None
     window: int  # 0 without sliding-window layers
     checkpoint_rule: CheckpointRule | None  # None for plain attention, which needs no checkpoints
+    files: Mapping[Path, Stamp | None]  # its weights and adapters, as it loaded them
+
+    def has_other_files(self) -> bool:
+        """Return whether one of its files has changed since it loaded them. Blocks."""
+        return any(file_stamp(file) != stamp for file, stamp in self.files.items())
 
     @property
     def clears_idle_slots(self) -> bool:
@@ -87,7 +92,8 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
         raise DealerError("with --swa-full, llama-server restores slots wrongly; remove that flag")
 
     code_stamps, weight_stamps = _stamps(_code_files(pid)), _stamps(weights)
-    named_stamps = list(filter(None, map(file_stamp, _named_files(pid, line))))
+    named = {file: file_stamp(file) for file in _named_files(pid, line)}
+    named_stamps = list(filter(None, named.values()))
     now = time.time_ns()  # a file server's clock may be ahead
     stamps = (*code_stamps, *weight_stamps, *named_stamps)
     is_downloaded = line.has(flags.HF_REPO, flags.MODEL_URL)
@@ -114,6 +120,7 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
         sleep_seconds=sleep_seconds if sleep_seconds > 0 else None,
         window=window,
         checkpoint_rule=None if is_plain else rule,
+        files=dict(zip(weights, weight_stamps, strict=True)) | named,
     )
 
 

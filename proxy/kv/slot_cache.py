@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from proxy.concurrency import BackgroundTasks, in_thread
 from proxy.errors import BackendError, DealerError
@@ -45,7 +46,7 @@ class SlotCache:
         self._examination_error: Exception | None = None
         self._visits: set[Visit] = set()
         self._lock = asyncio.Lock()
-        self._head_lock = asyncio.Lock()
+        self._head_locks = WeakValueDictionary[int, asyncio.Lock]()  # by the head's hash
         self._timers: list[asyncio.TimerHandle] = []
 
     @property
@@ -114,7 +115,7 @@ class SlotCache:
             return None
         if not await self._lacks_head(visit.prompt):
             return None
-        async with self._head_lock:
+        async with self._head_locks.setdefault(head.hashes[-1], asyncio.Lock()):
             if not await self._lacks_head(visit.prompt):
                 return None
             if (body := head_only(visit.route, visit.body)) is None:
@@ -232,6 +233,8 @@ class SlotCache:
             try:
                 if self._keeper and self.model.is_enabled:
                     await self._keeper.save_idle(is_last_chance)
+            except UnfitServerError as error:
+                self._turn_off(error)
             except (BackendError, OSError) as error:
                 log.warning("%s: cannot save its KV cache: %s", self.model.name, error)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from tenacity import AsyncRetrying, retry_if_result, stop_after_delay, wait_fixed
 
+from proxy.concurrency import in_thread
 from proxy.kv.calls import SAVE_TIMEOUT, SlotCalls, SlotStatus
 from proxy.kv.contents import Contents, after_turn
 from proxy.kv.costs import LEAST_TOKENS, Costs
@@ -20,7 +21,7 @@ from proxy.kv.occupancy import TAKEN_SHARE, Held, RamCache, Slot
 from proxy.kv.prompt import Prompt
 from proxy.kv.server import Server
 from proxy.kv.store import Snapshot
-from proxy.kv.transfers import Transfers, Verification
+from proxy.kv.transfers import Transfers, UnfitServerError, Verification
 from proxy.records import Usage
 
 _START_TIMEOUT = 2.0  # by then, a request that was sent is at least in the server's queue
@@ -69,6 +70,7 @@ class Visit:
     is_recall: bool = False  # the source is in the RAM cache
     cause: str | None = None  # why the store could not help
     has_started: bool = False
+    found_unsavable: bool = False  # its slot held a conversation that must not be saved
 
     @property
     def expected_tokens(self) -> int:
@@ -172,8 +174,13 @@ class SlotKeeper:
             rule = self.server.checkpoint_rule
             contents = after_turn(visit.source, prompt, expected, total, 0, rule)
             contents = replace(contents, tokens=expected)
-        request = (visit.route, visit.body) if usage and self._model.is_long(prompt) else None
-        slot.held = Held(contents, request, visit.is_savable, is_exact=usage is not None)
+        may_recall = usage and visit.is_savable and self._model.is_long(prompt)
+        request = (visit.route, visit.body) if may_recall else None
+        # A request that failed may never have reached its slot, which then still holds another.
+        is_known = usage is not None or (visit.source is not None and not visit.found_unsavable)
+        slot.held = Held(
+            contents, request, visit.is_savable and is_known, is_exact=usage is not None
+        )
 
     async def save_now(self, visit: Visit) -> None:
         """Save what a request has just left in its slot."""
@@ -207,6 +214,7 @@ class SlotKeeper:
         if (slot := home or self._free_slot()) is None:
             return
         visit.slot, slot.is_taken = slot, True
+        visit.found_unsavable = bool(slot.held and not slot.held.is_savable)
         if home and held:
             # Either it is a later turn, or it cuts another conversation down to what they share.
             if not prompt.follows(held.contents.prompt):
@@ -272,8 +280,11 @@ class SlotKeeper:
         return None
 
     def _free_slot(self) -> Slot | None:
-        """Return the slot whose contents matter least, of those that no request has."""
-        free = [slot for slot in self._slots if not slot.is_taken]
+        """Return the slot whose contents matter least, of those that no request has.
+
+        One that is processing but holds nothing known has a request that the server placed itself.
+        """
+        free = [s for s in self._slots if not s.is_taken and (s.held or not s.is_processing)]
 
         def importance(slot: Slot) -> tuple[bool, bool, bool, float]:
             is_long = slot.held is not None and self._model.is_long(slot.held.contents.prompt)
@@ -341,8 +352,11 @@ class SlotKeeper:
 
     async def _read_slots(self, prompt: Prompt | None) -> None:
         """Correct the picture by /slots, once the requests that were sent have reached a slot."""
-        if self.server.sleep_seconds and (await self.calls.props()).is_sleeping:
-            self._forget_all()
+        if self.server.sleep_seconds:
+            if await in_thread(self.server.has_other_files):  # it loads them again when it wakes
+                raise UnfitServerError("one of its files has changed since it started")
+            if (await self.calls.props()).is_sleeping:
+                self._forget_all()
         for status in await self._wait_for_starts(prompt):
             self._correct(self._slots[status.id], status)
 

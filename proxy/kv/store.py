@@ -131,12 +131,17 @@ class Store:
         path.touch(0o600)
         return path
 
-    async def refusal(self, kept_bytes: int, written_bytes: int) -> str | None:
-        """Make room on the disk for a save, or return why there is none."""
+    async def refusal(
+        self, kept_bytes: int, written_bytes: int, replaced: Iterable[Snapshot] = ()
+    ) -> str | None:
+        """Make room on the disk for a save, or return why there is none.
+
+        `replaced` are the earlier turns that the save will make obsolete.
+        """
         spare = self._droppable()
         if kept_bytes > self.settings.budget:
             return "it is larger than kv_cache.budget"
-        if kept_bytes > self.settings.budget - self.size + _total(spare):
+        if kept_bytes > self.settings.budget - self.size + _total({*spare, *replaced}):
             return "kv_cache.budget has no room for it beside what waiting requests need"
         lacking = written_bytes + self._promised_bytes - await in_thread(self._free_bytes)
         if lacking > _total(spare):
@@ -229,8 +234,11 @@ class Store:
         return sorted(spare, key=lambda snapshot: snapshot.used)
 
     def _keep_budget(self) -> None:
-        if (excess := self.size - self.settings.budget) > 0:
-            self._drop(self._droppable(), excess, "to stay within kv_cache.budget")
+        """Drop what exceeds the budget. A snapshot counts only once it has been trimmed."""
+        sealed = {snapshot for snapshot in self._snapshots.values() if snapshot.manifest.checksum}
+        if (excess := _total(sealed) - self.settings.budget) > 0:
+            spare = [snapshot for snapshot in self._droppable() if snapshot in sealed]
+            self._drop(spare, excess, "to stay within kv_cache.budget")
 
     def _drop(self, spare: list[Snapshot], amount: int, why: str) -> asyncio.Task[None]:
         dropped: list[Snapshot] = []
@@ -327,9 +335,19 @@ def _delete(states: list[Path]) -> None:
         state.unlink(missing_ok=True)
 
 
+def _delete_former_format(root: Path) -> None:
+    """Delete the snapshots of release 0.1.0. A folder that only has the same name is the user's."""
+    parts = [root / name for name in ("snapshots", "work", "distrusted")]
+    with contextlib.suppress(OSError):
+        if all(part.is_dir() for part in parts):
+            for part in parts:
+                shutil.rmtree(part)
+            root.rmdir()
+
+
 def _scan(folder: Path, known: Collection[str]) -> tuple[dict[str, float], list[Snapshot]]:
     """Return when each snapshot was last used, and those not `known`. Deletes what is of no use."""
-    shutil.rmtree(folder / _FORMER_FORMAT, ignore_errors=True)
+    _delete_former_format(folder / _FORMER_FORMAT)
     for slot_folder in (folder / _FORMAT).glob("slots/*"):
         with contextlib.suppress(OSError):
             if time.time() - slot_folder.stat().st_mtime > _ABANDONED_SLOT_FOLDER_SECONDS:

@@ -144,7 +144,11 @@ class Transfers:
             objection: str | None = "the first turns that were saved lately never had a second"
         else:
             objection = self._costs.objection_to_save(sizes.whole, unsaved)
-        objection = objection or await self._store.refusal(sizes.trimmed, sizes.whole)
+        stored = self._store.of_model(self._model.name)
+        earlier = [
+            s for s in stored if s.manifest.contents.prompt.is_earlier_turn_of(contents.prompt)
+        ]
+        objection = objection or await self._store.refusal(sizes.trimmed, sizes.whole, earlier)
         if objection:
             self._model.warn_once(f"not saving a conversation's KV cache: {objection}")
             self._store.note_loss(self._model.name, contents.prompt, f"not saved: {objection}")

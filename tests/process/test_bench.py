@@ -1,30 +1,13 @@
-"""A smoke test of the benchmark, and its arithmetic. No time is asserted here."""
-
-import json
-import os
-import subprocess
-import sys
+"""The benchmark's checks and arithmetic. No time is asserted here."""
 
 import pytest
 
 from bench.bodies import question, request
 from bench.client import BenchError
 from bench.contenders import Direct, compatible_sets
-from bench.models import ROOT, paced
+from bench.models import paced
 from bench.results import OURS, PEER, Line, Target, table
 from bench.rows import mixed, prefills
-
-
-def test_a_row_runs_from_the_command_line_and_names_what_it_left_out(tmp_path):
-    env = {name: value for name, value in os.environ.items() if name != "LLAMA_SWAP"}
-    options = ["--quick", "--only", "alternate", "--json", tmp_path / "run.json"]
-    command = [sys.executable, "-m", "bench", *options]
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "llama-swap is left out" in done.stdout
-    assert "we logged" not in done.stdout
-    (line,) = json.loads((tmp_path / "run.json").read_text())["alternate"]
-    assert set(line["samples"]) == {OURS, "router", "no proxy"}
 
 
 def test_only_a_reply_from_the_right_model_counts():

@@ -4,6 +4,7 @@ import json
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import pytest
@@ -51,8 +52,8 @@ def last_miss(dealer):
 
 
 def test_a_conversation_outlasts_a_restart_and_only_its_user_can_read_it(dealer):
-    former = dealer.folder / "kv/v1/snapshots/old"
-    former.mkdir(parents=True)
+    for former in ("snapshots/old", "work", "distrusted"):
+        (dealer.folder / "kv/v1" / former).mkdir(parents=True)
     talk = Talk(dealer.start(config(dealer)))
     assert dealer.stop() == 0
     dealer.start(config(dealer))
@@ -177,3 +178,22 @@ def test_a_request_that_leaves_a_hung_restore_is_not_cut_on_the_next_backend(dea
     talk = Talk(dealer.start(settings))
     dealer.chat("b")
     assert not talk.ask(x={"prefill": 1.5})
+
+
+def test_what_must_not_be_saved_is_not_saved_under_the_name_of_a_refused_request(dealer):
+    dealer.start(config(dealer, "--x-slots 1"))
+    private = [{"role": "user", "content": "secret " * 2000}]
+    other = [{"role": "user", "content": "other " * 2000}]
+    ask = partial(dealer.post, "/v1/messages")
+    ask({"model": "a", "messages": private, "extra_params": {"cache_prompt": False}})
+    ask({"model": "a", "messages": other, "x": {"status": 400, "error": {"message": "no"}}})
+    dealer.chat("b")
+    assert not dealer.events("save")
+
+
+def test_a_body_with_a_byte_order_mark_gets_its_system_prompt_saved(dealer):
+    dealer.start(config(dealer))
+    messages = [{"role": "system", "content": "rule " * 2000}, {"role": "user", "content": "hi"}]
+    body = json.dumps({"model": "a", "messages": messages}).encode("utf-8-sig")
+    assert dealer.request("POST", "/v1/chat/completions", body=body).status == 200
+    assert dealer.events("save")

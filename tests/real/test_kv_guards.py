@@ -35,6 +35,7 @@ def shared_box(tmp_path_factory, llama_server, old_llama_server, models):
                 "full-window": box.model(WINDOW, f"{EXACT} --swa-full"),
                 "no-checkpoints": box.model(HYBRID, f"{EXACT} --ctx-checkpoints 0"),
                 "sleeper": box.model(HYBRID, "--sleep-idle-seconds 2"),
+                "light-sleeper": box.model(weights, f"{EXACT} --sleep-idle-seconds 2"),
                 "system-last": box.model(HYBRID, f"--chat-template-file {system_last}"),
                 "hybrid": box.model(HYBRID, EXACT),
                 "old-plain": box.model(PLAIN, EXACT, **old),
@@ -203,3 +204,11 @@ def test_a_system_prompt_that_cannot_be_shared_is_prefilled_twice_only_once(box)
     assert shares[0] < -0.4
     assert min(shares[2:]) > -0.05
     assert "could not share a system prompt" in box.dealer.log()
+
+
+def test_weights_that_are_replaced_during_sleep_get_no_snapshot_of_the_old_ones(box):
+    conversation = Conversation(box, "light-sleeper").send(prose(750))
+    eventually(lambda: box.dealer.get("/upstream/light-sleeper/props").json()["is_sleeping"])
+    shutil.copy(box.models / f"{PLAIN}-other.gguf", box.dealer.folder / "weights.gguf")
+    assert conversation.send().reply["timings"]["cache_n"] == 0
+    assert "one of its files has changed" in box.dealer.log()

@@ -160,3 +160,23 @@ async def test_a_large_snapshot_gets_longer_to_be_restored(monkeypatch):
     await slow.restore(0, "large", 20 * GIB)
     with pytest.raises(calls.CallTimeoutError):
         await slow.restore(0, "small", 1000)
+
+
+async def test_a_folder_that_is_only_named_like_the_former_format_is_left_alone(tmp_path):
+    (theirs := tmp_path / "v1/snapshots/checkpoint").mkdir(parents=True)
+    await Folder(tmp_path).store.refresh()
+    assert theirs.exists()
+
+
+async def test_a_save_counts_neither_its_untrimmed_size_nor_the_turn_that_it_replaces(tmp_path):
+    folder = Folder(tmp_path, budget=1500)
+    old = await folder.save("a" * 600)
+    contents = Contents(read_prompt("/completion", {"prompt": "b" * 600}), 100)
+    missing = tmp_path / "being-trimmed.state"
+    folder.store.add(missing, manifest(contents, 9000))
+    folder.store._keep_budget()
+    await folder.store.tasks.wait()
+    assert old in folder.store
+    folder.needed.append(old)
+    assert "no room" in await folder.store.refusal(1200, 1200)
+    assert await folder.store.refusal(1200, 1200, replaced=[old]) is None

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 help:
 	@echo "make demo    serve three small models on the CPU (ARGS='--port 8081' passes options)"
 	@echo "make test    ruff, mypy and every test; the first run compiles llama.cpp"
-	@echo "make quick   the unit tests only"
+	@echo "make quick   the unit tests, less the random histories"
 	@echo "make llama   compile the llama.cpp that the tests use (LLAMA_CPP_BIN names your own)"
 	@echo "make chaos   100,000 requests against failing backends"
 	@echo "make bench   the benchmarks"
@@ -19,7 +19,7 @@ test: lint llama downloads
 	$(BIN)/pytest $(ARGS)
 
 quick: venv
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest tests/unit --numprocesses 2 --ignore tests/unit/test_scheduler_histories.py $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check

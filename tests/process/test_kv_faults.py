@@ -197,3 +197,19 @@ def test_a_body_with_a_byte_order_mark_gets_its_system_prompt_saved(dealer):
     body = json.dumps({"model": "a", "messages": messages}).encode("utf-8-sig")
     assert dealer.request("POST", "/v1/chat/completions", body=body).status == 200
     assert dealer.events("save")
+
+
+def test_one_new_system_prompt_does_not_hold_up_another(dealer):
+    def ask(word, prefill):
+        system = {"role": "system", "content": f"{word} " * 2000}
+        messages = [system, {"role": "user", "content": "hi"}]
+        body = {"model": "a", "messages": messages, "x": {"prefill": prefill}}
+        return dealer.post("/v1/chat/completions", body).status
+
+    dealer.start(config(dealer))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(ask, "slow", 999)
+        eventually(lambda: dealer.events("prefill"))
+        assert ask("quick", 0) == 200
+        dealer.post("/api/unload", {"all": True, "force": True})
+        assert slow.result() == 499

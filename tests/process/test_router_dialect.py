@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -168,3 +169,17 @@ def test_the_list_in_ollamas_dialect_and_slot_files(dealer, tmp_path):
     assert listed == {"a": ["completion"], "b": ["completion", "multimodal"]}
     refused = dealer.post("/slots/0?action=save", {"model": "a", "filename": "x"})
     assert "saves and restores conversations by itself" in refused.json()["error"]["message"]
+
+
+def test_stop_in_the_chat_page_calls_off_the_swap_of_a_measured_model(dealer):
+    models = {name: {"cmd": dealer.standin(cards="ROCm0")} for name in "ab"}
+    dealer.start({"models": models | {"b": models["b"] | {"vram": "auto"}}})
+    busy = dealer.chat("a", stream=True, headers={"X-Dealer-Priority": "high"}, stall_after=1)
+    page = {"Referer": f"{dealer.url}/", "Sec-Fetch-Site": "same-origin"}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dealer.post, "/models/load", {"model": "b"}, headers=page)
+        eventually(lambda: dealer.states()["b"] == "loading")
+        dealer.request("DELETE", "/v1/stream?conv_id=x", headers=page)
+        eventually(lambda: dealer.states()["b"] == "unloaded")
+    busy.close()
+    assert not dealer.events("start", "b")

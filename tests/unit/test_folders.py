@@ -1,8 +1,10 @@
+import asyncio
 import os
+import threading
 
 import pytest
 
-from proxy.catalog import folders
+from proxy.catalog import folders, watcher
 from proxy.catalog.folders import Kind, scan_folders
 from tests.support.gguf_files import write_gguf
 
@@ -137,3 +139,22 @@ def test_a_large_folder_is_listed_at_once_and_verified_over_later_scans(tmp_path
     first = scan_folders([tmp_path])
     assert list(first.models) == ["cut", "newer"]
     assert list(scan_folders([tmp_path], first).models) == ["newer"]
+
+
+async def test_a_folder_that_hangs_delays_no_reload(tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    config = tmp_path / "config.yaml"
+    config.write_text(f"folders: [{{path: {tmp_path}/models, cmd: llama-server}}]")
+    watching = watcher.ConfigWatcher(config, {"HOME": str(tmp_path)})
+    watching.load()
+    began, woke, catalogs = threading.Event(), threading.Event(), asyncio.Queue()
+    monkeypatch.setattr(watcher, "_SCAN_SECONDS", 0)
+    monkeypatch.setattr(folders, "_gguf_paths", lambda *_: (began.set(), woke.wait(), [])[-1])
+    running = asyncio.create_task(watching.run(catalogs.put_nowait))
+    await asyncio.to_thread(began.wait)
+    watching.ask()
+    try:
+        assert (await asyncio.wait_for(catalogs.get(), 20)).config.folders
+    finally:
+        running.cancel()
+        woke.set()

@@ -15,6 +15,7 @@ from proxy.kv.contents import Contents
 from proxy.kv.costs import Costs
 from proxy.kv.prompt import Prompt, read_prompt
 from proxy.kv.server import Identity
+from proxy.kv.slot_keeper import SlotKeeper
 from proxy.kv.store import Manifest, Store
 from proxy.process import procfs
 from tests.support.dealer import eventually
@@ -180,3 +181,11 @@ async def test_a_save_counts_neither_its_untrimmed_size_nor_the_turn_that_it_rep
     folder.needed.append(old)
     assert "no room" in await folder.store.refusal(1200, 1200)
     assert await folder.store.refusal(1200, 1200, replaced=[old]) is None
+
+
+def test_a_slot_that_the_server_has_given_away_is_not_free():
+    keeper = SlotKeeper(None, SimpleNamespace(slot_count=1), None, None, None)
+    [slot] = keeper._slots
+    assert keeper._free_slot() is slot
+    slot.is_processing = True  # as for the second choice of a request with `n: 2`
+    assert keeper._free_slot() is None

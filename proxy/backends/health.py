@@ -166,7 +166,7 @@ class HealthMonitor:
 
     def _is_worth_asking_for_slots(self) -> bool:
         """Any server may be a llama-server in a long prefill, so each is asked in good time."""
-        least_silence = 0 if self._is_llama else self._timeouts().batch / 2
+        least_silence = 0 if self._is_llama else self._timeouts().batch / 4
         return any(work.silence >= least_silence for work in self._work)
 
     async def _read_slots(self) -> object:

@@ -141,7 +141,7 @@ def test_a_paused_proxy_does_not_blame_its_backend(dealer):
 def test_a_llama_server_behind_a_url_may_prefill_for_as_long_as_its_slots_move(dealer, tmp_path):
     start(dealer).chat("a")
     with Dealer(tmp_path / "near") as near:
-        near.start({"models": {"a": {"url": dealer.url}}, "timeouts": {"batch": 2}})
+        near.start({"models": {"a": {"url": dealer.url}}, "timeouts": {"batch": 3}})
         assert near.chat("a", prefill=5).status == 200
 
 

@@ -74,6 +74,12 @@ def running_proxy(tmp_path_factory, llama_server, models, remote_url):
     )
     smol = f"{llama_server} -m {models}/smol-q8.gguf -c 4096 -t 1 --no-warmup"
     endless = {"groups": ["only"], "cmd": smol, "overrides": {"ignore_eos": True}}
+    thinker = {
+        "groups": ["only"],
+        "cmd": f"{smol} --chat-template-file {folder}/thinking.jinja",
+        # Left alone, the model now and then writes </think> by itself.
+        "overrides": {"ignore_eos": True, "logit_bias": [["think", -100]]},
+    }
     embed = f"{llama_server} -m {models}/tiny-llama.gguf -c 512 -t 1 --embeddings --device none"
     brief = {"brief": {"overrides": {"max_tokens": 3}}}
     with socket.socket() as closed, Dealer(folder) as dealer:
@@ -86,7 +92,7 @@ def running_proxy(tmp_path_factory, llama_server, models, remote_url):
             "gated": tiny(gated, models, 6),
             "broken": tiny(llama_server, models, 1, f"--lora {folder}/ui.json"),
             "endless": endless,
-            "thinker": endless | {"cmd": f"{smol} --chat-template-file {folder}/thinking.jinja"},
+            "thinker": thinker,
             "remote": {"url": remote_url, "overrides": {"max_tokens": 4}},
             "down": {"url": f"http://127.0.0.1:{closed.getsockname()[1]}"},
         }

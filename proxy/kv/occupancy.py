@@ -28,6 +28,8 @@ class Held:
     request: tuple[str, bytes] | None
     is_savable: bool = True
     is_exact: bool = True  # False after a reply that broke off, until /slots has been read
+    # What the slot had before a request that failed. If it still has, that never got into it.
+    earlier_tokens: int | None = None
     is_copied: bool = False  # the server has put a copy of it into the RAM cache
 
     def is_about(self, tokens: int) -> bool:
@@ -43,6 +45,7 @@ class Slot:
     held: Held | None = None
     is_taken: bool = False  # the proxy has given it to a request
     is_processing: bool = False  # as /slots last said
+    tokens: int | None = None  # likewise
     used: float = 0
 
     def agrees_with(self, status: SlotStatus) -> bool:
@@ -54,7 +57,7 @@ class Slot:
             return held.is_about(tokens) and not status.is_processing
         held.contents = replace(held.contents, tokens=tokens)
         held.is_exact = not status.is_processing
-        return tokens > 1
+        return tokens > 1 and tokens != held.earlier_tokens
 
 
 @dataclass(eq=False)

@@ -71,6 +71,7 @@ class Visit:
     cause: str | None = None  # why the store could not help
     has_started: bool = False
     found_unsavable: bool = False  # its slot held a conversation that must not be saved
+    found_tokens: int | None = None  # how many its slot held
 
     @property
     def expected_tokens(self) -> int:
@@ -177,9 +178,12 @@ class SlotKeeper:
         may_recall = usage and visit.is_savable and self._model.is_long(prompt)
         request = (visit.route, visit.body) if may_recall else None
         # A request that failed may never have reached its slot, which then still holds another.
-        is_known = usage is not None or (visit.source is not None and not visit.found_unsavable)
         slot.held = Held(
-            contents, request, visit.is_savable and is_known, is_exact=usage is not None
+            contents,
+            request,
+            is_savable=visit.is_savable and (usage is not None or not visit.found_unsavable),
+            is_exact=usage is not None,
+            earlier_tokens=None if visit.source else visit.found_tokens,
         )
 
     async def save_now(self, visit: Visit) -> None:
@@ -213,7 +217,7 @@ class SlotKeeper:
         home = next((s for s in self._slots if held and s.held is held and not snapshot), None)
         if (slot := home or self._free_slot()) is None:
             return
-        visit.slot, slot.is_taken = slot, True
+        visit.slot, visit.found_tokens, slot.is_taken = slot, slot.tokens, True
         visit.found_unsavable = bool(slot.held and not slot.held.is_savable)
         if home and held:
             # Either it is a later turn, or it cuts another conversation down to what they share.
@@ -238,6 +242,7 @@ class SlotKeeper:
                 visit.cause = problem
             else:
                 visit.source, visit.snapshot = snapshot.manifest.contents, snapshot
+            await self._make_way(slot, None, prompt)  # for replies that ended during the restore
         elif wanted in self._ram.parked and wanted:
             visit.source, visit.is_recall = wanted.contents, True
             self._ram.remove(wanted)
@@ -306,8 +311,12 @@ class SlotKeeper:
                     await self._save(other, is_last_chance=True)
                     other.held = None
                     await self.calls.erase(other.id)
-        leaving = [slot, *others] if server.clears_idle_slots else [slot]
-        return any([await self._displace(s, wanted) for s in leaving])
+        is_parking = False
+        leaving = [slot, *self._slots] if server.clears_idle_slots else [slot]
+        # Another reply may end during each save, so the slots are looked at anew.
+        while occupied := next((s for s in leaving if s.held), None):
+            is_parking |= await self._displace(occupied, wanted)
+        return is_parking
 
     async def _displace(self, slot: Slot, wanted: Held | None) -> bool:
         """Save a slot's conversation if need be, and return whether it is left to be parked."""
@@ -399,7 +408,7 @@ class SlotKeeper:
             if self.server.clears_idle_slots and held.contents.tokens > 1:
                 size = self.transfers.sizes(held.contents).whole
                 self._ram.add(size, held, self.transfers.unsaved_tokens(held) > 0)
-        slot.is_processing = status.is_processing
+        slot.is_processing, slot.tokens = status.is_processing, status.tokens
 
     def _note_idle_slots_copied(self, taken: Slot | None) -> None:
         if self.server.parks_idle_slots:

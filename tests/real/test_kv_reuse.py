@@ -231,3 +231,14 @@ def test_a_prompt_that_was_cancelled_while_it_streamed_is_kept(box):
     title_request(box, conversation.model)
     box.unload(conversation.model)
     assert conversation.ask() >= ENOUGH
+
+
+def test_a_refused_prompt_is_not_taken_for_what_its_slot_still_holds(box):
+    model = f"{PLAIN}-one"
+    begin(box, model)
+    refused = Conversation(box, model)
+    refused.messages = [{"role": "user", "content": prose(9000)}]
+    assert box.dealer.post(refused.route, refused.body(1)).status == 400
+    box.unload(model)
+    sizes = [manifest["contents"]["prompt"]["size"] for _, manifest in box.snapshots(model)]
+    assert 0 < max(sizes) < len(refused.messages[0]["content"])

@@ -84,7 +84,8 @@ class Proxy:
         self._stopping = asyncio.Event()
         state = state_folder(catalog.env)
         self._reports = LoadReports(state)
-        self._kv = KvManager(catalog)
+        own_file = partial(file_for_config, config=watcher.path or NO_FILE, env=catalog.env)
+        self._kv = KvManager(catalog, own_file("kv-folders"))
         self._sampler = Sampler(catalog.env)
         self._gate = CardGate(CardLocks(state), self._sampler)
         self._history_db = HistoryDb(state)
@@ -98,7 +99,7 @@ class Proxy:
         self._api = HttpApi(
             catalog=self.catalog,
             config_problem=lambda: watcher.problem,
-            holds_file=file_for_config("holds", watcher.path or NO_FILE, catalog.env),
+            holds_file=own_file("holds"),
             dispatcher=self._dispatcher,
             hand_overs=self._hand_overs,
             gate=self._gate,

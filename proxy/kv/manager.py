@@ -185,7 +185,9 @@ def _count_as_prefilled(usage: Usage, head: Usage) -> None:
 class KvManager:
     """The KV store of the whole proxy."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, folder_record: Path) -> None:
+        """`folder_record` is the state file that names the folder of this configuration."""
+        self._folder_record = folder_record
         self._store = Store(catalog.config.kv_cache, _folder(catalog), self._needed_snapshots)
         self.stats: dict[str, KvStats] = {}
         self._models: dict[str, ModelCache] = {}
@@ -223,6 +225,8 @@ class KvManager:
                 log.warning("cannot read the KV cache's folder: %s", error)
             self._delete_private()
             self._is_indexed.set()
+            with contextlib.suppress(OSError):  # the history warns of such a state folder
+                await self._store.empty_former_folder(self._folder_record)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(_REFRESH_SECONDS, self._store.settings.expiry)):
                     await self._has_changed.wait()

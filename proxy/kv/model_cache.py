@@ -53,6 +53,8 @@ class ModelCache:
         self.chosen: dict[object, Snapshot] = {}  # for a restore that is about to happen
         self.reference: Snapshot | None = None  # the one that a backend adopted last
         self.adopting = asyncio.Lock()  # so that replicas which start together share a reference
+        # For each setup, the reference on which a backend with it has passed the prediction check.
+        self.checked: dict[str, Snapshot] = {}
         self._useless_heads: set[tuple[int, ...]] = set()
         self._first_turn_saves = 0
         self._bytes_per_token = float(BYTES_PER_TOKEN)

@@ -21,6 +21,7 @@ from proxy.llama.files import Stamp, file_stamp
 from proxy.llama.flags import CommandLine
 from proxy.llama.gguf import Header, read_header
 from proxy.process import procfs
+from proxy.process.guardian import MARK_VARIABLE
 
 _LIBRARY = re.compile(r"/.*/lib(llama|ggml|mtmd)[^/]*$")
 _UNLIKE_PLAIN_ATTENTION = re.compile(r"\.(ssm|wkv|kda|shortconv)\.|sliding_window|compress")
@@ -50,6 +51,7 @@ class Server:
     """One running llama-server, as far as the KV store cares."""
 
     identity: Identity
+    setup: str  # a hash of its whole command and environment, less what changes with each launch
     adapters: str
     weights_bytes: int
     slot_count: int
@@ -110,6 +112,7 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
             weights=_digest(weight_stamps),
             options=_digest([tuple(o) for o in line.cache_settings()], named_stamps, adapters),
         ),
+        setup=_setup(argv, env, line.ini),
         adapters=adapters,
         weights_bytes=sum(stamp.size for stamp in weight_stamps),
         slot_count=props.total_slots,
@@ -121,6 +124,15 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
         window=window,
         checkpoint_rule=None if is_plain else rule,
         files=dict(zip(weights, weight_stamps, strict=True)) | named,
+    )
+
+
+def _setup(argv: Sequence[str], env: Mapping[str, str], ini: flags.Ini) -> str:
+    line = CommandLine(argv, env)
+    line.remove(*flags.OWNED)
+    per_launch = (MARK_VARIABLE, flags.API_KEY.variable)
+    return _digest(
+        line.argv, sorted(item for item in env.items() if item[0] not in per_launch), ini
     )
 
 

@@ -27,6 +27,7 @@ from proxy.config.schema import GIB, KvSettings
 from proxy.kv import slot_file
 from proxy.kv.calls import Prediction
 from proxy.kv.contents import Contents
+from proxy.kv.former_folder import record_folder
 from proxy.kv.prompt import Prompt
 from proxy.kv.server import Identity
 from proxy.process import procfs
@@ -113,8 +114,13 @@ class Store:
         """Use another folder from now on, and empty the present one."""
         if folder != self._folder:
             self.discard(list(self._snapshots.values()))
-            self.delete_folder(self._snapshot_folder)
+            self._empty(self._folder)
             self._folder = folder
+
+    async def empty_former_folder(self, record: Path) -> None:
+        """Empty the folder that `record` names, if it is another, and name this one there."""
+        if former := await in_thread(record_folder, record, self._folder):
+            self._empty(former)
 
     def create_slot_folder(self) -> Path:
         """Return a new folder for a backend's --slot-save-path. Blocks."""
@@ -214,6 +220,9 @@ class Store:
     @property
     def _snapshot_folder(self) -> Path:
         return self._folder / _FORMAT / "snapshots"
+
+    def _empty(self, folder: Path) -> None:
+        self.delete_folder(folder / _FORMAT / "snapshots")
 
     def _create_root(self) -> None:
         root = self._folder / _FORMAT

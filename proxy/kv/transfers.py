@@ -2,7 +2,7 @@
 
 llama-server accepts a file from other weights, and one with damaged contents, without complaint.
 So a snapshot is used only by a server of the same identity, only if its checksum holds, and only
-after that server has passed the prediction check on the snapshot's reference.
+after a server of that setup has passed the prediction check on the snapshot's reference.
 """
 
 import asyncio
@@ -105,23 +105,20 @@ class Transfers:
         return unsaved if unsaved >= LEAST_TOKENS else 0
 
     async def adopt_reference(self, slot: int) -> None:
-        """Find a reference that this server reproduces, or else make one. Overwrites the slot.
+        """Find a reference that this server reproduces, or else make one. May overwrite the slot.
 
         A reference is a snapshot of a fixed short text, with the prediction that followed it. The
-        check uses it rather than a conversation, which the check's own token would spoil.
+        check uses it rather than a conversation, which the check's own token would spoil. A server
+        that is started again exactly as before is not checked again, so swaps do not pay for it.
         """
-        tokens = await self._calls.tokenize(_REFERENCE_TEXT)
-        tokens = tokens[: min(_REFERENCE_TOKENS, self._server.context // 2) + 1]
-        async with self._model.adopting:
-            stored = self._store.of_model(self._model.name)
-            own = [s for s in stored if s.manifest.identity == self._server.identity]
-            for reference in [s for s in own if s.is_reference][:_MOST_REFERENCES_TRIED]:
-                if not (problem := await self._check(slot, reference, tokens)):
-                    break
-                log.warning("%s: setting KV snapshots aside: %s", self._model.name, problem)
-            else:
-                reference = await self._create_reference(slot, tokens)
-            self.reference = self._model.reference = reference
+        model, server = self._model, self._server
+        async with model.adopting:
+            stored = self._store.of_model(model.name)
+            own = [s for s in stored if s.is_reference and s.manifest.identity == server.identity]
+            reference = model.checked.get(server.setup)
+            if reference is None or reference not in own:
+                reference = await self._find_reference(slot, own)
+            self.reference = model.reference = model.checked[server.setup] = reference
         self.is_old_build = await in_thread(slot_file.is_of_old_build, reference.path)
         self._store.note_use(reference)
         for snapshot in (reference, *stored):
@@ -220,6 +217,15 @@ class Transfers:
             raise RestoreError(f"{self._model.name} failed in a KV restore: {error}") from error
         finally:
             verification.cancel()
+
+    async def _find_reference(self, slot: int, candidates: list[Snapshot]) -> Snapshot:
+        tokens = await self._calls.tokenize(_REFERENCE_TEXT)
+        tokens = tokens[: min(_REFERENCE_TOKENS, self._server.context // 2) + 1]
+        for reference in candidates[:_MOST_REFERENCES_TRIED]:
+            if not (problem := await self._check(slot, reference, tokens)):
+                return reference
+            log.warning("%s: setting KV snapshots aside: %s", self._model.name, problem)
+        return await self._create_reference(slot, tokens)
 
     async def _check(self, slot: int, reference: Snapshot, tokens: list[int]) -> str | None:
         """Restore a reference, and return how the server fails to continue it, if it does."""

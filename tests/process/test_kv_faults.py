@@ -66,6 +66,16 @@ def test_a_conversation_outlasts_a_restart_and_only_its_user_can_read_it(dealer)
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o700, 0o600}
 
 
+def test_the_prediction_check_is_repeated_for_another_command_and_not_for_a_swap(dealer):
+    talk = Talk(dealer.start(config(dealer)))
+    dealer.chat("b")
+    assert talk.ask()
+    assert len(dealer.events("check")) == 1
+    dealer.reload(config(dealer, "--threads 3"))
+    assert talk.ask()
+    assert len(dealer.events("check")) == 2
+
+
 def test_with_room_for_one_of_two_conversations_one_stays_warm(dealer):
     dealer.start(config(dealer, budget=85_000))  # each takes 42 kB, and each reference 6 kB
     first, second = Talk(dealer, "a"), Talk(dealer, "b")
@@ -127,6 +137,20 @@ def test_a_new_folder_takes_over_at_once_and_the_old_one_is_emptied(dealer):
     eventually(lambda: stored(new) == 1)
     assert not [path for path in old.rglob("*") if path.is_file()]
     assert talk.ask()
+
+
+@pytest.mark.parametrize("is_the_same", [False, True])
+def test_a_folder_that_was_left_while_the_proxy_was_stopped_is_emptied(dealer, is_the_same):
+    old, new = dealer.folder / "kv", dealer.folder / "elsewhere"
+    talk = Talk(dealer.start(config(dealer)))
+    assert dealer.stop() == 0
+    assert stored(old) == 1
+    if is_the_same:
+        new.symlink_to(old)
+    dealer.start(config(dealer, folder=str(new)))
+    assert talk.ask() == is_the_same
+    assert dealer.stop() == 0
+    assert stored(old) == is_the_same
 
 
 def test_odd_requests_among_long_ones_are_passed_on(dealer):

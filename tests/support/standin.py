@@ -150,7 +150,9 @@ class Standin:
             raise asyncio.CancelledError from None
 
     async def answer_slot_call(self, action, status, reply):
-        if action in ("save", "restore") and reply.get("n_saved", reply.get("n_restored")) != 300:
+        if reply.get("n_restored") == 300:
+            self.note("check")
+        elif action in ("save", "restore") and reply.get("n_saved") != 300:
             self.note(action)
             if action == "save":
                 await asyncio.sleep(self.args.x_save)

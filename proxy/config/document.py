@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -72,6 +73,8 @@ class Document:
             if key.tag == _MERGE:
                 for merged in reversed(value.value) if value.id == "sequence" else [value]:
                     yield from self._entries(merged, path, depth + 1)
+        if node.flow_style:
+            self._check_commas(node, path)
         seen: dict[str, int] = {}
         for key, value in node.value:
             if key.tag == _MERGE:
@@ -86,6 +89,17 @@ class Document:
             seen[key.value] = _line(key)
             if value.tag != NULL or self._keeps_null(here):
                 yield key.value, self._value(value, here)
+
+    def _check_commas(self, node: yaml.MappingNode, path: KeyPath) -> None:
+        """Refuse {cards: ROCm0,ROCm1}, in which YAML takes ROCm1 for a key without a value."""
+        for (key, value), (following, nothing) in pairwise(node.value):
+            if key.id == value.id == "scalar" and value.value and nothing.tag == NULL:
+                end = following.end_mark
+                rest = "".join(self.lines(end.line + 1, end.line + 1))[end.column :]
+                if not rest.lstrip().startswith(":"):
+                    self._lines[*path, key.value] = _line(key)
+                    message = "inside {...} a comma ends the value; put the whole value in quotes"
+                    raise SettingError((*path, key.value), message)
 
     def _keeps_null(self, path: KeyPath) -> bool:
         """Return whether a key without a value counts here. Elsewhere it is left out."""

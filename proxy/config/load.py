@@ -13,6 +13,7 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 
 from proxy.config.document import Document
 from proxy.config.schema import Config, ModelSettings
+from proxy.config.secrets import Secrets
 from proxy.errors import DealerError, KeyPath, SettingError
 from proxy.text import some_of
 
@@ -87,6 +88,7 @@ class ConfigFile:
             keys = [key for key in path if isinstance(key, str)]
             return f"DEALER_{'__'.join(keys).upper()}: {message}"
         key = ".".join(map(str, path))
+        key = Secrets.find(key.split(), {}).mask(key)  # a slip can make HF_TOKEN=abc a key
         return f"{self.path}, line {self._document.line_of(path)}: {key}{key and ': '}{message}"
 
     def _bad_yaml(self, error: yaml.YAMLError) -> str:

@@ -336,3 +336,25 @@ def test_the_manual_names_every_key():
     names = ("ModelSettings", "Group", "GroupChoice", "PrefillSettings", "ApiKey")
     sections = [schema, *(schema["$defs"][name] for name in names)]
     assert [key for part in sections for key in part["properties"] if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("models: {a: {cmd: llama-server -dev ROCm0,ROCm1 -c 512}}", "models.a.cmd"),
+        ("models: {a: {cmd: x, env: {HIP_VISIBLE_DEVICES: 2,3}}}", "env.HIP_VISIBLE_DEVICES"),
+        ("groups: {pair: {cards: ROCm0, ROCm1}}\nmodels: {a: {cmd: x}}", "groups.pair.cards"),
+        ("folders: [{path: é, cmd: llama-server -fitt 9,9 --jinja}]", "folders.0.cmd"),
+    ],
+)
+def test_a_value_that_a_comma_would_cut_short_is_refused(machine, text, key):
+    assert f"{key}: inside {{...}} a comma ends the value" in machine.refusal(text)
+
+
+def test_braces_may_hold_empty_keys_and_bare_names(machine):
+    catalog = machine.load("models: {a: {name: é, cmd: x, ttl: , aliases: {b, c}}}")
+    assert list(catalog.names) == ["a", "b", "c"]
+
+
+def test_a_secret_that_has_slipped_into_a_key_is_not_repeated(machine):
+    assert "env.HF_TOKEN=***: " in machine.refusal("models: {a: {cmd: x, env: {HF_TOKEN=hf_abc}}}")

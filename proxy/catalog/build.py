@@ -195,7 +195,8 @@ def _group_name(cards: tuple[str, ...], model: Model, config: Config, inventory:
     for name, group in config.groups.items():
         if name not in taken and set(inventory.settle(map(canonical, group.cards))) == set(cards):
             return name
-    return ",".join(cards) or "none"
+    named = [card for card in cards if card != ALL_CARDS]
+    return ",".join(named or cards) or "none"
 
 
 def _check_fixed_addresses(models: Iterable[Model]) -> None:

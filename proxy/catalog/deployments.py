@@ -16,7 +16,15 @@ from proxy.config.shell import PID, PORT, split_command, take_assignments
 from proxy.errors import SettingError
 from proxy.llama import flags
 from proxy.llama.claims import Claim, check_readable, claim_group, claim_pasted, forbid_silent_spill
-from proxy.llama.devices import Numbering, canonical, endpoint, family_and_number, is_cpu, is_rpc
+from proxy.llama.devices import (
+    HiddenCardError,
+    Numbering,
+    canonical,
+    endpoint,
+    family_and_number,
+    is_cpu,
+    is_rpc,
+)
 from proxy.llama.flags import CommandLine, Problem
 from proxy.llama.help import Help
 
@@ -47,6 +55,7 @@ class ModelBuilder:
         self._inventory = inventory
         self._trial = trial if settings.is_llama else None
         self._help: Help | None = None
+        self._is_auto = bool(found) or (settings.asks_auto_groups and AUTO not in config.groups)
         with self._at("cmd"):
             assigned, self._words = take_assignments(self._split(settings.cmd))
             self._env = settings.env | assigned
@@ -61,7 +70,8 @@ class ModelBuilder:
                 inventory.ask_default_binary()
             return
         line = self._line([])
-        self._help = inventory.ask(line, even_a_wrapper=settings.vram is not None).help
+        needs_sizes = self._is_auto or settings.vram is not None
+        self._help = inventory.ask(line, even_a_wrapper=needs_sizes).help
         if settings.groups is None and line.has(flags.DEVICE):
             inventory.note(self._pasted([]).cards)
 
@@ -89,10 +99,11 @@ class ModelBuilder:
         settings = self._settings
         if settings.is_remote:
             return (Deployment("remote", (), (), {}, is_llama=False),)
-        if self._found or (settings.asks_auto_groups and AUTO not in self._config.groups):
+        if self._is_auto:
             return (self._automatic(settings.groups[0].args if settings.groups else ""),)
         if settings.groups is None:
-            return (self._pasted(self._inventory.cards_seen_by(self._line([]))),)
+            seen = self._inventory.cards_seen_by(self._line([]))
+            return (self._pasted(seen or self._inventory.local_cards()),)
         if not settings.groups:
             with self._at("groups"):
                 return (self._on_cards("none", [], None, []),)
@@ -125,7 +136,7 @@ class ModelBuilder:
         """Return the binary's cards and the RPC cards under `cards`; failing those, the CPU."""
         local, numbering = [], self._numbering(line)
         for card in self._inventory.cards_seen_by(line):
-            with suppress(ValueError):  # the model's own mask hides the card
+            with suppress(HiddenCardError):
                 if not is_cpu(numbering.to_model(card)):
                     local.append(card)
         # A build with Vulkan beside ROCm or CUDA lists each card twice.
@@ -218,6 +229,7 @@ class ModelBuilder:
             ini=line.ini,
             help=self._help,
             proxy_env=self._inventory.env,
+            numbering=self._numbering(line),
         )
 
     def _line(self, args: list[str]) -> CommandLine:
@@ -257,7 +269,7 @@ class ModelBuilder:
         return fitting
 
     def _numbering(self, line: CommandLine) -> Numbering:
-        return Numbering(self._inventory.env, line.env)
+        return Numbering(self._inventory.env, line.env, self._inventory.number_of_uuid)
 
     def _split(self, command: str | None) -> list[str]:
         return split_command(command or "", self._config.fragments, self._inventory.env)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from proxy.catalog.models import Answers, backend_environment
 from proxy.config.shell import is_assignment
+from proxy.gpu.sensors import of_family, uuids_of
 from proxy.llama.binary import Device, list_devices, read_help
 from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, canonical, family_and_number, is_rpc
 from proxy.llama.flags import CommandLine, Ini, ini_files, read_ini
@@ -34,6 +35,8 @@ class Inventory:
         self._named: set[str] = set()  # by groups and commands
         self._same = renamings(same_cards)
         self._inis: dict[object, Ini] = {}
+        self._asked_for_cards: set[tuple[str, ...]] = set()
+        self._uuids: dict[str, dict[str, str]] = {}  # by family and card
 
     def ini(self, env: Mapping[str, str]) -> Ini:
         """Return what config.ini sets for a llama-server with these variables."""
@@ -50,15 +53,18 @@ class Inventory:
         # A model's own variables can choose another program, or other libraries for it.
         key = (*line.launcher, line.env.get("PATH", ""), line.env.get("LD_LIBRARY_PATH", ""))
         known = self.answers.get(key)
-        if known and (known.devices is not None or not even_a_wrapper):
+        if known and (key in self._asked_for_cards or not even_a_wrapper):
             return known
         before = self._previous.get(key, Answers(None, None))
         help = read_help(line) or before.help
-        may_list = help or line.names_llama_server or even_a_wrapper
-        devices = self._list_devices(line) if may_list else None
-        if before.devices and not (devices and all(device.total_bytes for device in devices)):
+        devices = None
+        if help or line.names_llama_server or even_a_wrapper:
+            self._asked_for_cards.add(key)
+            devices = self._list_devices(line)
+        is_complete = devices and all(device.total_bytes for device in devices)
+        if devices is None or (before.devices and not is_complete):
             devices = before.devices
-        self.answers[key] = Answers(help, devices or (() if may_list else None))
+        self.answers[key] = Answers(help, devices)
         self.devices |= {device.name: device for device in devices or ()}
         return self.answers[key]
 
@@ -74,7 +80,17 @@ class Inventory:
         return [*self.devices, *sorted(self._named - set(self.devices))]
 
     def cards_seen_by(self, line: CommandLine) -> list[str]:
-        return [device.name for device in self.ask(line).devices or ()] or self.local_cards()
+        """Return the cards that a command's binary lists, or all known ones if it does not say."""
+        devices = self.ask(line).devices
+        return self.local_cards() if devices is None else [device.name for device in devices]
+
+    def number_of_uuid(self, family: str, uuid: str) -> int | None:
+        """Return the number of the one card whose UUID begins so. Blocks."""
+        if family not in self._uuids:
+            self._uuids[family] = uuids_of(family, self.env, of_family(family, self.devices))
+        uuids = self._uuids[family].items()
+        found = [card for card, whole in uuids if whole.lower().startswith(uuid.lower())]
+        return family_and_number(found[0])[1] if len(found) == 1 else None
 
     def distinct_devices(self) -> dict[str, Device]:
         """Return the listed cards, without those that `same_cards` gives another name."""
@@ -89,19 +105,28 @@ class Inventory:
         settled = []
         for card in cards:
             if card == ALL_CARDS:
-                settled += self.local_cards() or [ALL_CARDS]
+                # Without a list there may be further cards, which a reload could give to another.
+                has_list = any(answers.devices is not None for answers in self.answers.values())
+                local = self.local_cards()
+                settled += local if local and has_list else [*local, ALL_CARDS]
             else:
                 settled += [card, *self.possible_twins(card)]
         return tuple(dict.fromkeys(map(self.main_name, settled)))
 
     def possible_twins(self, card: str) -> list[str]:
         """Return the cards in use that this Vulkan card may be under another name."""
-        device = self.devices.get(card)
-        if device is None or card in self._same or family_and_number(card)[0] != "Vulkan":
+        if not _is_vulkan(card):
             return []
-        families = [f for f, maker in _MAKERS.items() if re.search(maker, device.description, re.I)]
-        taken = set(self._same.values())
-        in_use = (name for name in self.devices if name in self._named and name not in taken)
+        told = {name for pair in self._same.items() if any(map(_is_vulkan, pair)) for name in pair}
+        if card in told:
+            return []
+        device = self.devices.get(card)  # one that no binary lists may be any maker's
+        families = [
+            family
+            for family, maker in _MAKERS.items()
+            if device is None or re.search(maker, device.description, re.IGNORECASE)
+        ]
+        in_use = (name for name in self.local_cards() if name in self._named and name not in told)
         return [name for name in in_use if family_and_number(name)[0] in families]
 
     def _list_devices(self, line: CommandLine) -> tuple[Device, ...] | None:
@@ -109,3 +134,7 @@ class Inventory:
         env = {name: value for name, value in line.env.items() if name not in MASK_VARIABLES}
         env |= {name: self.env[name] for name in MASK_VARIABLES if name in self.env}
         return list_devices([word for word in line.launcher if not is_assignment(word)], env)
+
+
+def _is_vulkan(card: str) -> bool:
+    return family_and_number(card)[0] == "Vulkan"

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from proxy.catalog.files import file_stamps
 from proxy.catalog.models import Catalog, Deployment
 from proxy.llama import flags, settings
-from proxy.llama.devices import Numbering, canonical, family_and_number, is_cpu, is_rpc
+from proxy.llama.devices import canonical, family_and_number, is_cpu, is_rpc
 from proxy.llama.files import file_stamp
 from proxy.llama.memory import HOST, Measurement, Need
 from proxy.paths import cache_folder, write_json
@@ -128,8 +128,7 @@ class MemoryRecord:
 
 def devices_of(deployment: Deployment, catalog: Catalog) -> dict[str, str]:
     """Return the card for each device name that the command may use, the model's own first."""
-    line = deployment.command_line()
-    numbering = Numbering(catalog.env, line.env)
+    line, numbering = deployment.command_line(), deployment.numbering
     servers = [server.lower() for server in line.all_items(flags.RPC)]
     names = [*map(canonical, line.items(flags.DEVICE))]
     if not names:  # it takes all that it sees, and llama.cpp puts RPC servers first

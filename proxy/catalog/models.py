@@ -50,6 +50,7 @@ class Deployment:
     ini: Ini = field(default=(), repr=False)  # what llama.cpp's config.ini files set
     help: Help | None = field(default=None, repr=False, compare=False)  # None if not known
     proxy_env: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    numbering: Numbering = field(default=Numbering({}, {}), repr=False, compare=False)
     # With `groups: auto`, `cards` are those to choose from, and this has the binary's names.
     auto_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -62,7 +63,7 @@ class Deployment:
         """Return the command of a model with `groups: auto` on these cards."""
         line = self.command_line()
         names = [self.auto_names.get(card, card) for card in cards]
-        claim = claim_group(line, names, None, Numbering(self.proxy_env, line.env), self.help)
+        claim = claim_group(line, names, None, self.numbering, self.help)
         forbid_silent_spill(line, self.help)
         group, env = auto_group(cards), {**self.env, **claim.env}
         return replace(

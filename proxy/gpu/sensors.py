@@ -1,5 +1,6 @@
 """Matches the configuration's card names to hardware. Everything here blocks."""
 
+import threading
 from collections.abc import Mapping, Sequence
 
 from proxy.gpu import amd, nvidia
@@ -9,6 +10,7 @@ from proxy.llama.binary import Device
 from proxy.llama.devices import family_and_number, visible_ids
 
 FAMILIES_WITH_SENSORS = ("ROCm", "CUDA", "Vulkan")
+_MATCH_TIMEOUT = 10
 
 
 class Sensors:
@@ -49,6 +51,17 @@ def match_family(family: str, env: Mapping[str, str], listed: Sequence[Device]) 
     if listed and len(listed) != len(cards):
         return {}  # the runtime skipped a card, and so renumbered those after it
     return {f"{family}{index}": card for index, card in enumerate(cards) if card}
+
+
+def uuids_of(family: str, env: Mapping[str, str], listed: Sequence[Device]) -> dict[str, str]:
+    """Return the UUID of each card that is matched for certain, or none if the driver hangs."""
+    matched: dict[str, Card] = {}
+    thread = threading.Thread(
+        target=lambda: matched.update(match_family(family, env, listed)), daemon=True
+    )
+    thread.start()
+    thread.join(_MATCH_TIMEOUT)
+    return {name: card.uuid for name, card in matched.copy().items()}
 
 
 def _only_gpu(host: Host, env: Mapping[str, str]) -> Sequence[Card]:

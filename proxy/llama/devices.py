@@ -1,7 +1,7 @@
 """Card names, and how a visibility mask renumbers them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from proxy.llama.flags import Problem
 
@@ -84,11 +84,22 @@ def visible_ids(family: str, env: Mapping[str, str]) -> list[str] | None:
     return ids
 
 
+class HiddenCardError(ValueError):
+    """A model's own mask hides the card."""
+
+
 class Numbering:
     """Translates between the proxy's card names and those that one model's process sees."""
 
-    def __init__(self, proxy_env: Mapping[str, str], model_env: Mapping[str, str]) -> None:
-        self._views = {}
+    def __init__(
+        self,
+        proxy_env: Mapping[str, str],
+        model_env: Mapping[str, str],
+        number_of_uuid: Callable[[str, str], int | None] = lambda family, uuid: None,
+    ) -> None:
+        """`number_of_uuid` gives the proxy's number for a card of a family, if that is known."""
+        self.masked_families: list[str] = []
+        self._views: dict[str, tuple[list[str], list[str]]] = {}  # the proxy's ids, the model's
         self._reordered_by = {
             family: name
             for name, families in _REORDERING.items()
@@ -97,13 +108,18 @@ class Numbering:
         }
         for family in _MASKS:
             ours, theirs = visible_ids(family, proxy_env), visible_ids(family, model_env)
-            if theirs is not None and theirs != ours:
-                every = [str(n) for n in range(_MOST_CARDS)]
-                self._views[family] = (every if ours is None else ours, theirs)
-
-    @property
-    def masked_families(self) -> list[str]:
-        return list(self._views)
+            if theirs == ours:
+                continue
+            every = [str(n) for n in range(_MOST_CARDS)]
+            ours = every if ours is None else ours
+            if theirs is None:  # an empty mask has lifted the proxy's
+                theirs = every
+            else:
+                self.masked_families.append(family)
+            for i, id_ in enumerate(theirs):
+                if not id_.isdigit() and (number := number_of_uuid(family, id_)) is not None:
+                    theirs[i] = ours[number]
+            self._views[family] = ours, theirs
 
     def visible(self, family: str) -> list[str]:
         """Return the model's own names for the cards that its mask leaves."""
@@ -129,7 +145,7 @@ class Numbering:
         if name := self._reordered_by.get(family_and_number(card)[0]):
             return Problem(f"its {name} renumbers the cards", "set that for the proxy instead")
         return Problem(
-            "a mask by UUID does not tell which card it is", "use --device in place of the mask"
+            "a mask by UUID cannot be matched to a card", "use --device in place of the mask"
         )
 
     def to_model(self, card: str) -> str:
@@ -140,6 +156,8 @@ class Numbering:
         if family not in self._views or number is None:
             return card
         ours, theirs = self._views[family]
-        if number >= len(ours) or ours[number] not in theirs:
-            raise ValueError(f"the mask in its env does not show {card}; groups need no mask")
-        return f"{family}{theirs.index(ours[number])}"
+        if number < len(ours) and ours[number] in theirs:
+            return f"{family}{theirs.index(ours[number])}"
+        if set(theirs) <= set(ours) or all(id_.isdigit() for id_ in (*ours, *theirs)):
+            raise HiddenCardError(f"the mask in its env does not show {card}; groups need no mask")
+        raise ValueError(str(self.warning(card)))

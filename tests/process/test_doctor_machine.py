@@ -149,7 +149,7 @@ def test_one_card_under_two_names(patient):
     models = model("solo", "-m plain.gguf -c 512")
     models["v"] = {"engine": "other", "groups": ["v"], "cmd": "sleep ${PORT}"}
     groups = {"solo": {"cards": ["ROCm0"]}, "v": {"cards": ["Vulkan0"]}}
-    assert patient.examine(models, groups=groups) == ["warning two-names"]
+    assert patient.examine(models, groups=groups) == ["note wide-claim"]
     assert patient.examine(models, groups=groups, same_cards={"Vulkan0": "ROCm1"}) == []
 
 

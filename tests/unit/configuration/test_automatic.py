@@ -11,6 +11,7 @@ from proxy.catalog.specs import card_sizes_of
 from proxy.llama import flags
 from proxy.llama.memory import Measurement, Need
 from tests.support.gguf_files import write_gguf
+from tests.support.machine import RADEONS
 from tests.support.patient import write_server
 
 GIB = 1 << 30
@@ -60,6 +61,30 @@ def test_the_cards_to_choose_from(machine, listed, more, expected):
     assert deployment.cards == expected
     first = deployment.on(expected[:1]).command_line().get(flags.DEVICE)
     assert first == (listed[0] if listed else "none")
+
+
+def test_a_wrapper_is_asked_for_its_cards_and_a_cpu_build_gets_no_others(machine):
+    machine.install({})
+    machine.install(name="start.sh")
+    models = machine.load("""
+        models:
+          wrapped: {groups: auto, cmd: start.sh -m m.gguf}
+          plain: {groups: auto, cmd: llama-server -m m.gguf}
+    """).models
+    assert [m.deployments[0].cards for m in models.values()] == [tuple(RADEONS), ("CPU0",)]
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [
+        ("GGML_CUDA_DEVICES=8", "renumbers the cards"),
+        ("ROCR_VISIBLE_DEVICES=GPU-1f", "cannot be matched"),
+    ],
+)
+def test_an_automatic_model_of_unknown_numbering_is_not_sent_to_the_cpu(machine, variable, message):
+    machine.install()
+    text = f"models: {{m: {{groups: auto, cmd: {variable} llama-server -m m.gguf}}}}"
+    assert message in machine.refusal(text)
 
 
 def test_an_automatic_command_may_name_no_card(machine):

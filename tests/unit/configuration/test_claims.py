@@ -1,8 +1,12 @@
 import json
 import textwrap
+import threading
 
 import pytest
 
+from proxy.gpu import sensors
+from proxy.scheduler.specs import overlap
+from tests.support import sysfs
 from tests.support.machine import RADEONS
 
 DEEPSEEK = r"""llama-server --host 0.0.0.0 --port 8080 \
@@ -108,6 +112,44 @@ def test_names_are_those_of_the_proxys_own_environment(machine):
     assert claims(machine, "HIP_VISIBLE_DEVICES=3 llama-server -dev ROCm0") == ["ROCm1"]
     hidden = file_of("HIP_VISIBLE_DEVICES=0 llama-server -dev ROCm0")
     assert "hidden from the proxy" in machine.refusal(hidden)
+    assert claims(machine, "HIP_VISIBLE_DEVICES= llama-server -dev ROCm2") == ["ROCm0"]
+
+
+@pytest.fixture
+def uuids(machine):
+    """The UUIDs of ROCm0 to ROCm3."""
+    machine.install()
+    box = sysfs.Machine(machine.folder / "root")
+    machine.setenv("LLAMA_DEALER_ROOT", str(box.root))
+    return [box.add_amd(bus).uuid for bus in (0x83, 0x03, 0xC3, 0x43)]
+
+
+def test_a_mask_by_uuid_claims_the_cards_that_have_them(machine, uuids):
+    masked = f"ROCR_VISIBLE_DEVICES={uuids[3]},{uuids[2]} llama-server"
+    ambiguous = f"ROCR_VISIBLE_DEVICES={uuids[0][:8]} llama-server"
+    expected = ["ROCm3,ROCm2", "ROCm2", ALL]
+    assert claims(machine, masked, f"{masked} -dev ROCm1", ambiguous) == expected
+    assert deploy(machine, masked, ["ROCm2"]).argv[1:3] == ("--device", "ROCm1")
+    automatic = machine.load(json.dumps({"models": {"m": {"cmd": masked, "groups": "auto"}}}))
+    assert automatic.models["m"].deployments[0].cards == ("ROCm2", "ROCm3")
+    assert "--device ROCm0" in " ".join(automatic.models["m"].deployment("ROCm3").argv)
+    machine.setenv("ROCR_VISIBLE_DEVICES", "2,3")
+    machine.install({name: RADEONS[name] for name in ("ROCm0", "ROCm1")})
+    assert claims(machine, masked) == ["ROCm1,ROCm0"]
+
+
+def test_a_mask_by_uuid_claims_every_card_while_the_driver_hangs(machine, uuids, monkeypatch):
+    woken = threading.Event()
+    monkeypatch.setattr(sensors, "_MATCH_TIMEOUT", 0.01)
+    monkeypatch.setattr(sensors, "match_family", lambda *_: woken.wait() and {})
+    claimed = claims(machine, f"ROCR_VISIBLE_DEVICES={uuids[3]} llama-server")
+    woken.set()
+    assert claimed == [ALL]
+
+
+def test_a_claim_on_every_card_covers_one_that_only_a_reload_names(machine):
+    running, _ = claims(machine, "start.sh", "start.sh -dev ROCm1")
+    assert overlap(running.split(","), ["ROCm2"])
 
 
 @pytest.mark.parametrize(
@@ -148,9 +190,25 @@ def test_one_card_under_two_names_has_one_owner(machine):
     assert claims(machine, *rocm, *others, same_cards={"Vulkan1": "ROCm1"})[3] == "ROCm1"
 
 
+def test_a_vulkan_card_has_one_owner_where_either_name_is_not_listed(machine):
+    machine.install({"Vulkan0": "NVIDIA GeForce RTX 4090", "Vulkan1": "NVIDIA GeForce RTX 4090"})
+    text = """
+        groups: {first: {cards: [CUDA0]}, second: {cards: [CUDA1]}}
+        models:
+          a: {cmd: llama-server -dev Vulkan0}
+          b: {cmd: start.sh -dev Vulkan2}
+          c: {engine: other, groups: first, cmd: "vllm --port ${PORT}"}
+        """
+    models = machine.load(text).models
+    assert models["a"].deployments[0].cards == ("Vulkan0", "CUDA0", "CUDA1")
+    assert models["b"].deployments[0].cards == ("Vulkan2", "CUDA0", "CUDA1")
+    models = machine.load(text + "same_cards: {CUDA0: Vulkan0}").models
+    assert [models[name].deployments[0].cards for name in "ac"] == [("Vulkan0",)] * 2
+
+
 def test_a_wrapper_script_is_not_run_to_find_cards(machine):
     machine.install(name="start.sh")
-    assert claims(machine, "start.sh", "llama-server -dev ROCm1") == ["ROCm1", "ROCm1"]
+    assert claims(machine, "start.sh", "llama-server -dev ROCm1") == ["ROCm1,all", "ROCm1"]
     assert claims(machine, "start.sh /bin/true") == ["all"]
     assert not (machine.folder / "start.sh.ran").exists()
 
@@ -223,7 +281,10 @@ def test_the_proxy_owns_address_alias_key_and_slot_folder(machine):
 
 @pytest.mark.parametrize(
     ("flags", "added"),
-    [("", True), ("--fit off", True), ("-ngl 9", False), ("--fit on", False), ("-cmoe", False)],
+    [
+        *((flags, True) for flags in ("", "--fit off")),
+        *((flags, False) for flags in ("-ngl 9", "--fit on", "-cmoe", "-ncffn 2", "--n-cpu-ffn 2")),
+    ],
 )
 def test_layers_spill_to_the_cpu_only_by_choice(machine, flags, added):
     assert ("all" in deploy(machine, f"llama-server -dev ROCm0 {flags}").argv) == added

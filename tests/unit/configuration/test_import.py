@@ -123,7 +123,7 @@ def test_a_llama_swap_file(machine):
     assert [catalog.config.api_keys[0].key, tiny.api_key] == ["front-secret"] * 2
     assert catalog.config.pools == {"any": ["zephyr", "attic/tiny"]}
     cards = [set(model.deployments[0].cards) for model in catalog.models.values()]
-    assert cards[:3] == [{"CUDA1"}, {"CUDA0"}, {"CUDA0", "CUDA1"}]
+    assert cards[:3] == [{"CUDA1"}, {"CUDA0"}, {"CUDA0", "CUDA1", "all"}]
     for remark in ("logLevel", "concurrencyLimit", "`stream`", "FRONT_KEY: not set", "`vram`"):
         assert remark in notes
 

@@ -106,7 +106,9 @@ class MemoryRecord:
         line = deployment.command_line()
         variables = [item for item in line.env.items() if item[0].startswith(("LLAMA_", "GGML_"))]
         command = deployment.argv, sorted({*variables, *deployment.env.items()}), line.ini
-        self._path = cache_folder(env) / "memory" / f"{_digest(command)}.json"
+        # A command without --device can stay the same while its cards change.
+        cards = () if deployment.is_auto else deployment.cards
+        self._path = cache_folder(env) / "memory" / f"{_digest((command, cards))}.json"
         self._file = _File(stamps=_digest(file_stamps(deployment)))
         self.file_bytes = sum(s.size for path in line.weight_files() if (s := file_stamp(path)))
         with contextlib.suppress(OSError, ValidationError):

@@ -174,7 +174,10 @@ class Sizer:
             return Fit(cards, needs, f"{reason}, and lets --fit divide it among them")
         if self.lacks_measurement:
             return Fit(cards, needs, f"{reason}, by an estimate until its cards are free", variant)
-        return Fit(cards, needs, reason, variant, shares=True)
+        if unknown := [card for card, need in zip(cards, needs, strict=True) if not need]:
+            # As for the card of an -ot rule, or one that is claimed because it may be the model's.
+            reason += f", and takes whole cards, since its need on {unknown[0]} is unknown"
+        return Fit(cards, needs, reason, variant, shares=not unknown)
 
     async def _fit_by_filling(
         self, cards: tuple[str, ...], full: Footprint, least: Footprint

@@ -99,16 +99,17 @@ def fit_of(machine, monkeypatch):
     server = write_server(machine.folder, ["ROCm0", "ROCm1", "ROCm2", "ROCm3"])
     server.write_text(server.read_text().replace("--poll", "--models-memory-margin"))
 
-    def fit_of(gib, args, config="", taken=None):
+    def fit_of(gib, args, config="", taken=None, placed="groups: auto"):
         async def measure(line, help, devices):
             context = line.number(flags.CONTEXT) or 262144
             shares = [int(share) for share in line.items(flags.TENSOR_SPLIT)] or [1]
+            devices = devices or ["ROCm0"]
             whole = Need(int(gib * GIB), context * GIB // 8192, GIB // 4)
             needs = {d: whole.part(s / sum(shares)) for d, s in zip(devices, shares, strict=True)}
             return Measurement(context, needs, {})
 
         monkeypatch.setattr(sizing, "measure", measure)
-        model = f"{{groups: auto, cmd: llama-server -m {gib}.gguf {args}}}"
+        model = f"{{{placed}, cmd: llama-server -m {gib}.gguf {args}}}"
         catalog = machine.load(f"{config}\nmodels: {{m: {model}}}")
         rooms = {
             card: size - (taken or {}).get(card, 0) * GIB
@@ -147,3 +148,16 @@ def test_a_model_that_may_spill_keeps_llama_cpps_margin_and_shares_only_one_card
     alone = fit_of(18, "-c 8192 --fit on")
     assert (alone.needs, alone.shares) == ((20.75 * GIB,), True)
     assert not fit_of(40, "-c 8192 --fit on").shares
+
+
+def test_a_model_shares_no_card_on_which_its_need_is_unknown(fit_of, machine):
+    assert fit_of(8, "-c 512 -dev ROCm0", placed="vram: auto").shares
+    assert not fit_of(8, "-c 512 -dev ROCm0 -ot exps=ROCm1", placed="vram: auto").shares
+    renumbered = "vram: auto, env: {GGML_CUDA_DEVICES: 8}"
+    assert not fit_of(8, "-c 512 -dev ROCm0", placed=renumbered).shares
+
+
+def test_a_command_whose_claim_has_changed_is_measured_again(fit_of):
+    assert len(fit_of(8, "-c 512", placed="vram: auto").needs) == 4
+    more = "groups: {cpu: {cards: CPU0}}"
+    assert len(fit_of(8, "-c 512", more, placed="vram: auto").needs) == 5

@@ -12,7 +12,7 @@ from pathlib import Path
 from yarl import URL
 
 from proxy.catalog.deployments import ModelBuilder
-from proxy.catalog.folders import Scan, scan_folders
+from proxy.catalog.folders import FoundModel, Kind, Scan, scan_folders
 from proxy.catalog.inventory import Inventory
 from proxy.catalog.models import Catalog, Deployment, Model, Target
 from proxy.catalog.trials import Trial, TrialsFile
@@ -81,8 +81,10 @@ def build_catalog(
         scan = previous.scan  # the watcher keeps it fresh, and a folder that hangs delays no reload
     else:
         scan = scan_folders(folders, previous.scan if previous else None)
-    found = _folder_builders(config, scan, inventory, trials or {})
-    for builder in (*builders, *found.values()):
+    found = _folder_builders(config, scan.models, inventory, trials or {})
+    # An example for each folder shows a mistake in its command before the folder holds a model.
+    examples = _folder_builders(config, _example_models(config), inventory, {})
+    for builder in (*builders, *examples.values(), *found.values()):
         builder.survey()
     secrets = [*secrets_in(env), *(entry.key for entry in config.api_keys)]
     drafts = []
@@ -90,6 +92,8 @@ def build_catalog(
         drafts.append(builder.build(secrets))
         inventory.note(card for d in drafts[-1].all_deployments for card in d.cards)
     served, notes = _not_overridden(config, drafts, scan)
+    for builder in examples.values():
+        builder.build(secrets)
     drafts += [found[name].build(secrets) for name in served]
     inventory.note(card for model in drafts for card in model.deployments[0].cards)
     # "Every card" can be resolved only now that all other claims are known.
@@ -112,8 +116,18 @@ def folder_paths(config: Config, env: Mapping[str, str]) -> list[Path]:
     return [home.joinpath(*path.parts[1:]) if path.parts[:1] == ("~",) else path for path in paths]
 
 
+def _example_models(config: Config) -> dict[str, FoundModel]:
+    return {
+        f"example-{index}": FoundModel(index, Path("example.gguf"), Kind.CHAT)
+        for index in range(len(config.folders))
+    }
+
+
 def _folder_builders(
-    config: Config, scan: Scan, inventory: Inventory, trials: Mapping[str, Trial]
+    config: Config,
+    models: Mapping[str, FoundModel],
+    inventory: Inventory,
+    trials: Mapping[str, Trial],
 ) -> dict[str, ModelBuilder]:
     settings = [
         ModelSettings.model_validate({"cmd": folder.cmd, "groups": AUTO})
@@ -121,7 +135,7 @@ def _folder_builders(
     ]
     return {
         name: ModelBuilder(name, settings[found.folder], config, inventory, trials.get(name), found)
-        for name, found in scan.models.items()
+        for name, found in models.items()
     }
 
 
@@ -136,7 +150,7 @@ def _not_overridden(
     stamps = {file_stamp(path) for line in lines for path in line.weight_files(flags.MODEL)[:1]}
     served, notes = [], list(scan.notes)
     for name, found in scan.models.items():
-        if file_stamp(found.path) in stamps:
+        if found.stamp in stamps:
             continue
         if name in names:
             notes.append(f"{found.path} would be named {name}, which the configuration uses")

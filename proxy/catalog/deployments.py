@@ -116,9 +116,16 @@ class ModelBuilder:
                 raise ValueError(
                     "only a llama-server can be measured; name groups in place of auto"
                 )
+            placing = (flags.DEVICE, flags.TENSOR_SPLIT, flags.MAIN_GPU)
+            for flag in filter(self._trial_line().is_written, placing):
+                raise ValueError(f"with `groups: auto` the proxy sets {flag.spellings[0]} itself")
             line = self._line(self._split(args))
+            # With a download, llama.cpp could write to the file that --model names.
+            downloads = line.has(flags.HF_REPO, flags.MODEL_URL, flags.DOCKER_REPO)
+            if self._found and (line.is_written(flags.MODEL) or downloads or line.model_preset):
+                raise ValueError("the folder's files are the models; name no other in its command")
             names, warning = self._cards_to_choose_from(line)
-            line.remove(flags.DEVICE, flags.TENSOR_SPLIT, flags.MAIN_GPU)
+            line.remove(*placing)
             try:  # on no card at all, any card that it names is outside its group
                 copy = CommandLine(line.argv, line.env, line.ini)
                 claim_group(copy, [], None, self._numbering(line), self._help)
@@ -282,7 +289,7 @@ class ModelBuilder:
         except ValueError as error:
             path = (
                 ("folders", self._found.folder, "cmd")
-                if self._found
+                if self._found and not self._trial
                 else ("models", self._name, *key)
             )
             raise SettingError(path, str(error)) from None

@@ -8,14 +8,16 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 
 from proxy.errors import DealerError
 from proxy.llama import flags
+from proxy.llama.files import Stamp, file_stamp
 from proxy.llama.flags import CommandLine
-from proxy.llama.gguf import Header, read_header, read_layout
+from proxy.llama.gguf import Header, UnreadableError, read_header, read_layout
 from proxy.llama.help import Help
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
@@ -54,6 +56,7 @@ class FoundModel:
     projector: Path | None = None
     draft: Path | None = None
     draft_type: str | None = None  # for --spec-type
+    stamp: Stamp | None = None  # of `path`, so that a scan differs once the file has changed
 
     def add_files(self, line: CommandLine, help: Help | None) -> None:
         """Complete the folder's command. What that says itself of drafts or projectors stands."""
@@ -73,11 +76,15 @@ class FoundModel:
 class _File:
     """What is known of one version of a file."""
 
-    modified: int
-    size: int
+    stamp: Stamp | None
     header: Header | None = None
     error: str | None = None
-    verified: bool = False
+    verified: bool = False  # reading it again would tell no more
+
+    @property
+    def arrived_ns(self) -> int:
+        """When it was last written, even if it was copied with its old dates."""
+        return self.stamp.changed_ns if self.stamp else 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,10 @@ class Scan:
     models: Mapping[str, FoundModel] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     files: Mapping[Path, _File] = field(default_factory=dict, compare=False, repr=False)
+
+    def headers(self) -> dict[Path, Header | None]:
+        """Return the header of each model's file."""
+        return {model.path: self.files[model.path].header for model in self.models.values()}
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,7 @@ class _Entry:
     header: Header
     size: int
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         header = self.header
         if header.architecture == "clip":
@@ -108,6 +119,8 @@ class _Entry:
             return Kind.DRAFT
         if not header.block_count or header.metadata.get("general.type", "model") != "model":
             return Kind.OTHER
+        if not (header.tensor_count or _SHARD.search(self.path.stem)):
+            return Kind.OTHER  # only a vocabulary, as in llama.cpp's own models folder
         pooling = header.number("pooling_type")
         if pooling == _RANK_POOLING:
             return Kind.RERANKING
@@ -124,7 +137,14 @@ class _Entry:
         kinds = (self.place.name.partition("-")[0].lower(), by_architecture)
         return next((f"draft-{kind}" for kind in kinds if kind in _DRAFT_KINDS), None)
 
-    @property
+    def can_serve(self, model: "_Entry") -> bool:
+        """Return False for a projector whose output is not as wide as the model's input."""
+        keys, width = self.header.metadata, model.header.number("embedding_length")
+        # Converters that set no general.type wrote another width under this key.
+        own = keys.get("general.type") == "mmproj" and keys.get("clip.vision.projection_dim")
+        return not (own and width) or own == width
+
+    @cached_property
     def words(self) -> tuple[str, ...]:
         """Return the words of its name that say which model it is or belongs to."""
         words = re.findall(r"[a-z0-9]+", _QUANTISATION.sub("", self.place.name).lower())
@@ -157,6 +177,7 @@ def scan_folders(folders: Sequence[Path], previous: Scan | None = None) -> Scan:
             projector.path if projector else None,
             draft.path if draft else None,
             draft.draft_type if draft else None,
+            files[entry.path].stamp,
         )
     return Scan(models, tuple(notes), files)
 
@@ -190,27 +211,22 @@ def _gguf_paths(root: Path, notes: list[str]) -> Iterator[Path]:
 def _read_files(paths: list[Path], known: Mapping[Path, _File]) -> dict[Path, _File]:
     files = {}
     for path in paths:
-        try:
-            status = path.stat()
-        except OSError as error:
-            files[path] = _File(0, 0, error=f"cannot read {path}: {error.strerror}")
-            continue
-        # The change time also moves when a file becomes readable, or is copied with its old dates.
-        old, new = known.get(path), _File(status.st_ctime_ns, status.st_size)
-        files[path] = old if old and (old.modified, old.size) == (new.modified, new.size) else new
+        old, stamp = known.get(path), file_stamp(path)
+        files[path] = old if old and old.stamp == stamp else _File(stamp)
     budget = _VERIFIED_BYTES_PER_SCAN
-    for path, file in sorted(files.items(), key=lambda item: -item[1].modified):
+    for path, file in sorted(files.items(), key=lambda item: -item[1].arrived_ns):
         try:
-            if file.error or file.verified:
+            if file.verified:
                 continue
             if budget > 0:
                 layout = read_layout(path)
                 budget -= layout.header_bytes
-                files[path] = replace(file, header=layout.header, verified=True)
+                files[path] = _File(file.stamp, layout.header, verified=True)
             elif not file.header:
-                files[path] = replace(file, header=read_header(path))
+                files[path] = _File(file.stamp, read_header(path))
         except DealerError as error:
-            files[path] = replace(file, error=str(error))
+            is_lasting = not isinstance(error, UnreadableError)
+            files[path] = _File(file.stamp, error=str(error), verified=is_lasting)
     return files
 
 
@@ -231,11 +247,11 @@ def _whole_entries(
         elif len(paths) != count:
             notes.append(f"{stem} has only {len(paths)} of its {count} shards")
         elif header:
-            size = sum(files[path].size for path in paths)
+            size = sum(stamp.size for path in paths if (stamp := files[path].stamp))
             entry = _Entry(folder_of[first], first, _outside_snapshot(stem), header, size)
             # A cache keeps a file's old revisions beside the one that was fetched last.
             rival = entries.get(entry.place)
-            if not rival or files[first].modified > files[rival.path].modified:
+            if not rival or files[first].arrived_ns > files[rival.path].arrived_ns:
                 entries[entry.place] = entry
     return list(entries.values())
 
@@ -264,6 +280,7 @@ def _attach(companions: list[_Entry], models: list[_Entry], notes: list[str]) ->
             # A name like mmproj-F16 is only clear among quantisations of a single model.
             near = [*beside[folder], *beneath[folder]]
             owners = near if len({model.words for model in near}) == 1 else []
+        owners = list(filter(companion.can_serve, owners))
         if not owners:
             notes.append(
                 f"{companion.path} belongs to no model for certain; "

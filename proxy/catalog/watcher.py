@@ -80,6 +80,8 @@ class ConfigWatcher:
                 log.info("%s %s", verb, some_of(sorted(names)))
         for note in sorted(set(catalog.notes).difference(old.notes if old else ())):
             log.warning("left out: %s", note)
+        for problem in sorted(_fallbacks(catalog) - (_fallbacks(old) if old else set())):
+            log.info("%s", problem)
 
     async def _scan_folders(self, apply: Callable[[Catalog], object]) -> None:
         """Serve what the folders hold now, also while the configuration file has a mistake."""
@@ -134,3 +136,9 @@ class ConfigWatcher:
 
     def _stamps(self) -> list[Stamp | None]:
         return list(map(file_stamp, self._files))
+
+
+def _fallbacks(catalog: Catalog) -> set[str]:
+    """Return why automatically placed models run on the CPU."""
+    firsts = (model.deployments[0] for model in catalog.models.values())
+    return {str(first.warning) for first in firsts if first.is_auto and first.warning}

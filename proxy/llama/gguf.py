@@ -25,11 +25,16 @@ _MOST_STRINGS = 1 << 22
 _MOST_ENTRIES = 1 << 17
 
 
+class UnreadableError(DealerError):
+    """The system did not let the file be read, which says nothing about its contents."""
+
+
 @dataclass(frozen=True)
 class Header:
     """A file's keys, without lists of strings, long lists and long texts."""
 
     metadata: Mapping[str, Any]
+    tensor_count: int
 
     def value(self, key: str) -> Any:
         """Return a key of the file's own architecture, such as `attention.head_count`."""
@@ -136,7 +141,7 @@ def _open(path: Path) -> Iterator["_Reader"]:
         with path.open("rb") as file:
             yield _Reader(file, status.st_size)
     except OSError as error:
-        raise DealerError(f"cannot read {path}: {error.strerror}") from None
+        raise UnreadableError(f"cannot read {path}: {error.strerror}") from None
     except (EOFError, struct.error):
         raise DealerError(f"{path} is truncated; its download may not have finished") from None
     except ValueError as error:
@@ -161,7 +166,7 @@ class _Reader:
 
     def header(self, stop_at_vocabulary: bool) -> Header:
         metadata: dict[str, Any] = {}
-        header = Header(metadata)
+        header = Header(metadata, self.tensor_count)
         for _ in range(self._key_count):
             if not (key := self._string()):
                 raise ValueError("its header is damaged")

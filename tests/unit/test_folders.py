@@ -1,6 +1,8 @@
 import asyncio
+import errno
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -91,6 +93,34 @@ def test_companions_attach_to_their_own_models_and_are_not_listed(tmp_path, add)
     assert "/mmproj-F16.gguf belongs to no model" in note
 
 
+def test_a_projector_of_another_width_is_not_attached(tmp_path, add):
+    add("gemma-3-4b.gguf", embedding_length=2560)
+    add("gemma-3-27b.gguf", embedding_length=5376)
+    add("alone/qwen.gguf", embedding_length=4096)
+    for name in ("mmproj-gemma-3.gguf", "alone/mmproj-F16.gguf"):
+        add(name, "clip", {"general.type": "mmproj", "clip.vision.projection_dim": 5376})
+    add("old/llava.gguf", embedding_length=4096)
+    add("old/mmproj-model-f16.gguf", "clip", {"clip.vision.projection_dim": 768})
+    assert companions(scan_folders([tmp_path])) == {
+        "gemma-3-27b": ["mmproj-gemma-3.gguf"],
+        "gemma-3-4b": [],
+        "llava": ["mmproj-model-f16.gguf"],
+        "qwen": [],
+    }
+
+
+def test_a_file_that_could_not_be_read_is_tried_again(tmp_path, add, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    path = add("m.gguf")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(path), "open", fail)
+        scan = scan_folders([tmp_path])
+    assert scan.notes == (f"cannot read {path}: Input/output error",)
+    assert list(scan_folders([tmp_path], scan).models) == ["m"]
+
+
 def test_embedding_and_reranking_models_are_told_apart(tmp_path, add):
     add("chat.gguf")
     add("embed.gguf", "qwen3", pooling_type=3)
@@ -108,6 +138,7 @@ def test_each_file_that_is_left_out_gets_a_note(tmp_path, add):
     cut = add("cut.gguf")
     os.truncate(cut, cut.stat().st_size - 4000)
     add("adapter.gguf", other={"general.type": "adapter"})
+    write_gguf(tmp_path / "ggml-vocab-llama.gguf", "llama", KEYS)
     add("coming.gguf.part")
     add("reserved.gguf")
     (tmp_path / "reserved.gguf.aria2").touch()
@@ -122,6 +153,7 @@ def test_each_file_that_is_left_out_gets_a_note(tmp_path, add):
         "cannot read unmounted: No such file or directory",
         "coming.gguf is still being downloaded",
         "cut.gguf is truncated; its download may not have finished",
+        "ggml-vocab-llama.gguf is not a language model",
         "page.gguf is not a usable GGUF file: it does not begin with GGUF",
         "pipe.gguf is not a file",
         "reserved.gguf is still being downloaded",
@@ -141,15 +173,22 @@ def test_a_large_folder_is_listed_at_once_and_verified_over_later_scans(tmp_path
     assert list(scan_folders([tmp_path], first).models) == ["newer"]
 
 
-async def test_a_folder_that_hangs_delays_no_reload(tmp_path, monkeypatch):
-    (tmp_path / "models").mkdir()
+async def test_a_folder_that_hangs_delays_no_reload(tmp_path, add, monkeypatch):
+    model, stat = add("models/m.gguf"), Path.stat
+
+    def hanging_stat(path, **options):
+        if path == model:
+            began.set()
+            woke.wait()
+        return stat(path, **options)
+
     config = tmp_path / "config.yaml"
     config.write_text(f"folders: [{{path: {tmp_path}/models, cmd: llama-server}}]")
     watching = watcher.ConfigWatcher(config, {"HOME": str(tmp_path)})
     watching.load()
     began, woke, catalogs = threading.Event(), threading.Event(), asyncio.Queue()
     monkeypatch.setattr(watcher, "_SCAN_SECONDS", 0)
-    monkeypatch.setattr(folders, "_gguf_paths", lambda *_: (began.set(), woke.wait(), [])[-1])
+    monkeypatch.setattr(Path, "stat", hanging_stat)
     running = asyncio.create_task(watching.run(catalogs.put_nowait))
     await asyncio.to_thread(began.wait)
     watching.ask()

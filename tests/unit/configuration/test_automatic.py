@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import shlex
 
 import pytest
 
 from proxy.catalog import sizing
 from proxy.catalog.specs import card_sizes_of
+from proxy.catalog.watcher import ConfigWatcher
 from proxy.llama import flags
 from proxy.llama.memory import Measurement, Need
 from tests.support.gguf_files import write_gguf
@@ -16,14 +18,15 @@ from tests.support.patient import write_server
 
 GIB = 1 << 30
 KEYS = {"context_length": 4096, "block_count": 2}
+TENSORS = {"a": (64, 64)}
 
 
 def test_folders_add_models_with_their_flags_and_an_entry_wins(machine):
     machine.install()
     (folder := machine.folder / "it's here").mkdir()
     for name, keys in {"chat": {}, "own": {}, "coder": {}, "embed": {"pooling_type": 1}}.items():
-        write_gguf(folder / f"{name}.gguf", "llama", KEYS | keys)
-    write_gguf(folder / "judge.gguf", "llama", KEYS | {"pooling_type": 4})
+        write_gguf(folder / f"{name}.gguf", "llama", KEYS | keys, TENSORS)
+    write_gguf(folder / "judge.gguf", "llama", KEYS | {"pooling_type": 4}, TENSORS)
     machine.setenv("HOME", str(machine.folder))
     entry = {"aliases": ["coder"], "cmd": shlex.join(["llama-server", "-m", f"{folder}/own.gguf"])}
     config = {"folders": [{"path": f"~/{folder.name}", "cmd": "llama-server -c 512"}]}
@@ -43,6 +46,28 @@ def test_folders_add_models_with_their_flags_and_an_entry_wins(machine):
     assert catalog.notes == (
         f"{folder}/coder.gguf would be named coder, which the configuration uses",
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("llama-server $UNSET", "${UNSET} is not set"),
+        ("llama-server -m other.gguf", "the folder's files are the models"),
+        ("llama-server -hf a/b", "the folder's files are the models"),
+    ],
+)
+def test_a_mistake_in_the_command_of_an_empty_folder_is_refused(machine, command, message):
+    text = json.dumps({"folders": [{"path": ".", "cmd": command}]})
+    assert f"folders.0.cmd: {message}" in machine.refusal(text)
+
+
+def test_the_log_says_once_that_a_folder_is_served_on_the_cpu(machine, caplog):
+    machine.install({})
+    for name in "ab":
+        write_gguf(machine.folder / f"{name}.gguf", "llama", KEYS, TENSORS)
+    with caplog.at_level("INFO", "dealer"):
+        ConfigWatcher(machine.write("folders: ."), os.environ).load()
+    assert caplog.text.count("llama-server lists no card, so it runs on the CPU") == 1
 
 
 @pytest.mark.parametrize(

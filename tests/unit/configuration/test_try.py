@@ -7,6 +7,7 @@ import pytest
 from proxy.catalog import watcher as watching
 from proxy.catalog.build import load_catalog
 from proxy.catalog.trials import Trial, TrialsFile
+from tests.support.gguf_files import write_gguf
 
 CONFIG = """
     groups: {pair: {cards: [ROCm0, ROCm1], split: layer}, solo: {cards: ROCm2}}
@@ -60,6 +61,24 @@ def test_a_trial_may_reorder_a_group_and_change_its_split(machine, path):
 def test_a_trial_that_cannot_work_is_refused(machine, path, words, message):
     assert message in machine.run("try", *words.split())[0]
     assert not TrialsFile(path, os.environ).path.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-ts 3,1", "the proxy sets --tensor-split itself"),
+        ("-dev ROCm1", "the proxy sets --device itself"),
+        ("-m other.gguf", "the folder's files are the models"),
+        ("-md m.gguf -devd ROCm1", "may name no card"),
+    ],
+)
+def test_a_trial_that_a_folders_model_cannot_take_stops_nothing(machine, path, flags, message):
+    write_gguf(machine.folder / "m.gguf", "llama", {"block_count": 2}, {"a": (64,)})
+    machine.write("folders: .")
+    assert message in str(machine.run("try", "m", "--", *flags.split())[0])
+    trial = Trial(flags=flags.split(), ends_at=time.time() + 3600)
+    TrialsFile(path, os.environ).write({"m": trial})
+    assert load_catalog(path, os.environ).models["m"].trial is None
 
 
 def test_a_file_that_is_damaged_or_open_to_others_is_ignored(machine, path):

@@ -188,7 +188,9 @@ class MetadataCache:
         members = {name: [target.model for target in catalog.resolve(name)] for name in names}
         models = {model.name: model for group in members.values() for model in group}
         descriptions = await in_thread(self._describe, models)
-        await self._refresh({file for description in descriptions for file in description.files})
+        # The folders' files have been read already, and a change to one makes a new catalog.
+        self._headers |= (scanned := catalog.scan.headers())
+        await self._refresh({file for d in descriptions for file in d.files if file not in scanned})
         of_model = await in_thread(self._work_out, descriptions)
         return {
             name: _common({model.name: of_model[model.name] for model in group})

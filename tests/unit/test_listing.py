@@ -82,3 +82,16 @@ def test_a_loads_file_of_the_first_release_opens(tmp_path):
     }
     (tmp_path / "loads.json").write_text(json.dumps({"format": 1, "models": {"a": report}}))
     assert LoadReports(tmp_path).of(catalog_of(a="-m x").models["a"]).model_dump() == report
+
+
+def test_a_folders_models_are_listed_without_reading_their_files_again(tmp_path, monkeypatch):
+    path, cache, opened = tmp_path / "m.gguf", MetadataCache(LoadReports(tmp_path)), []
+    monkeypatch.setattr(metadata, "read_header", opened.append)
+    scans = []
+    for length in (4096, 8192):
+        write_gguf(path, "llama", {"context_length": length, "block_count": 2}, {"a": (length,)})
+        catalog = build_catalog(Config(folders=[str(tmp_path)]), {"PATH": ""})
+        assert asyncio.run(contexts(cache, catalog)) == [length]
+        scans.append(catalog.scan)
+    assert opened == []
+    assert scans[0] != scans[1]  # which makes the watcher build a new catalog

@@ -186,3 +186,8 @@ def test_a_command_whose_claim_has_changed_is_measured_again(fit_of):
     assert len(fit_of(8, "-c 512", placed="vram: auto").needs) == 4
     more = "groups: {cpu: {cards: CPU0}}"
     assert len(fit_of(8, "-c 512", more, placed="vram: auto").needs) == 5
+
+
+def test_dense_weights_on_the_cpu_leave_fit_no_layers_to_move(fit_of):
+    assert fit_of(18, "-c 8192 --fit on --n-cpu-ffn 4").needs == (19.75 * GIB,)
+    assert fit_of(40, "-c 8192 --fit on --n-cpu-ffn 4").shares

@@ -132,6 +132,7 @@ class Proxy:
         self._configure(self._catalog, before=None)
         log.info("serving %s on %s", counted(len(self._catalog.models), "model"), url)
         gc.freeze()  # what exists by now stays, so collections need not look at it again
+        gc.set_threshold(2000)  # Python 3.13's default; full collections stall every stream
         if on_ready:
             on_ready(url)
 

@@ -100,6 +100,14 @@ class Exchange:
         if self._scope and not self._scope.expired():
             self._scope.reschedule(asyncio.get_running_loop().time() + delay)
 
+    def close(self) -> None:
+        """Break the reference cycles. Until a full collection, which stalls every stream, they
+        would keep the request's body in memory.
+        """
+        self.reply.close()
+        self.work.on_hang = lambda _: None
+        self._interruption = self._backend_failure = None
+
     def on_client_gone(self, cause: str = "") -> None:
         if self._buffer is None:  # a resumable stream goes on without its client
             self.interrupt(cancelled(cause))

@@ -45,6 +45,7 @@ class Relay:
         self._observers = observers
         self._next_request_id = next_request_id
         self._tasks = BackgroundTasks()
+        self._hang_ups = asyncio.Lock()
 
     async def serve(
         self, request: web.Request, call: Call, kind: type[Exchange] = Exchange
@@ -77,7 +78,10 @@ class Relay:
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:
-            exchange.on_client_gone()
+            # One for each turn of the loop, so that a crowd which hangs up stalls no stream.
+            async with self._hang_ups:
+                exchange.on_client_gone()
+                await asyncio.sleep(0)
             await asyncio.wait([running])  # its body counts against the limit until then
             raise
         assert exchange.reply.response is not None
@@ -121,7 +125,7 @@ class Relay:
             await exchange.run(self._publish)
         finally:
             self.exchanges.pop(exchange.id, None)
-            exchange.reply.close()
+            exchange.close()
 
     def _publish(self, record: RequestRecord) -> None:
         del self.exchanges[record.id]

@@ -131,6 +131,7 @@ class Reply:
 
     def close(self) -> None:
         self._timer.cancel()
+        self._on_gone = lambda _: None
         if self._buffer:
             self._buffer.finish()
 

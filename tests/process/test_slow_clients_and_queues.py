@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,18 @@ def raw_post(dealer, body, length=None, version="HTTP/1.1"):
     head = f"POST {CHAT} {version}\r\nHost: localhost\r\nContent-Length: {length or len(body)}"
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
     return connection
+
+
+def test_a_body_is_freed_when_its_request_ends_without_the_garbage_collector(dealer):
+    without_collector = (
+        "import gc, runpy; gc.disable(); runpy.run_module('proxy', None, '__main__')"
+    )
+    dealer.program = [sys.executable, "-c", without_collector]
+    body = {"model": "a", "messages": [], "padding": "x" * 900_000}
+    start(dealer).post(CHAT, body)
+    before = dealer.metric("process_resident_memory_bytes")
+    assert {dealer.post(CHAT, body).status for _ in range(60)} == {200}
+    assert dealer.metric("process_resident_memory_bytes") < before + (20 << 20)
 
 
 def test_keep_alives_begin_late_and_leave_the_reply_whole(dealer):

@@ -24,7 +24,7 @@ from bench.results import Line, Target, pick
 from bench.run import Run
 from bench.workload import ask, watched_stream
 
-SLOW_MICROBATCH = 48  # below 64 tokens, build f5e6915 computes attention on a CPU more slowly
+SLOW_MICROBATCH = 4
 
 
 @dataclass(frozen=True)

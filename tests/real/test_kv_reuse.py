@@ -13,7 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.dealer import Dealer, eventually
-from tests.support.kv_box import HYBRID, KINDS, PLAIN, ROUTES, WINDOW, Box, Conversation, prose
+from tests.support.kv_box import (
+    ANTHROPIC,
+    CHAT,
+    HYBRID,
+    KINDS,
+    PLAIN,
+    RESPONSES,
+    ROUTES,
+    WINDOW,
+    Box,
+    Conversation,
+    prose,
+)
 
 SLOTS = {"one": "-np 1", "four": ""}
 # About one of these tests' conversations fits into the RAM cache.
@@ -103,15 +115,24 @@ def test_conversations_survive_the_crash_of_an_idle_backend(box):
 
 @pytest.mark.parametrize("model", DRAFTS)
 def test_a_draft_is_accepted_as_often_as_without_a_swap(box, model):
-    conversation = Conversation(box, model).send(prose(600), tokens=300)
-    conversation.send(tokens=1)  # this template has the reply prefilled once more
+    def accepted(conversation, **more):
+        before = box.server_count("spec_decode_num_accepted_tokens", model)
+        reused = conversation.ask(tokens=60, **more)
+        return box.server_count("spec_decode_num_accepted_tokens", model) - before, reused
+
+    conversations = [Conversation(box, model, route) for route in ROUTES]
+    for conversation in conversations:
+        conversation.send(prose(600), tokens=300)
+        conversation.send(tokens=1)  # this template has the reply prefilled once more
     box.unload(model)
-    assert conversation.ask(tokens=60) >= ENOUGH
-    restored = conversation.reply["timings"]
-    del conversation.messages[-2:]
-    cold = conversation.send(tokens=60, cache_prompt=False).reply["timings"]
-    assert cold["draft_n_accepted"] > 10
-    assert restored["draft_n_accepted"] >= 0.9 * cold["draft_n_accepted"]
+    for conversation in conversations:
+        restored, reused = accepted(conversation)
+        assert reused >= ENOUGH, conversation.route
+        del conversation.messages[-2:]
+        uncached = {"cache_prompt": False}
+        cold, reused = accepted(conversation, **uncached, extra_params=uncached)
+        assert cold > 10 and reused <= 0, conversation.route
+        assert restored >= 0.9 * cold, conversation.route
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -148,7 +169,7 @@ def test_a_restored_turn_predicts_what_a_cold_one_does(box, model):
     assert (manifest["dropped_bytes"] > 0) == (not model.startswith(PLAIN))
 
 
-def picture(shade):
+def question_with_picture(route, shade):
     def chunk(kind, data):
         return (
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -157,15 +178,25 @@ def picture(shade):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 32, 32, 8, 0, 0, 0, 0))
     pixels = chunk(b"IDAT", zlib.compress((b"\0" + bytes([shade]) * 32) * 32))
     png = base64.b64encode(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")).decode()
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png}"}}
+    url, text = f"data:image/png;base64,{png}", {"type": "text", "text": prose(750)}
+    source = {"type": "base64", "media_type": "image/png", "data": png}
+    return {
+        CHAT: [{"type": "image_url", "image_url": {"url": url}}, text],
+        ANTHROPIC: [{"type": "image", "source": source}, text],
+        RESPONSES: [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}],
+    }[route]
 
 
 @pytest.mark.parametrize("model", VISION)
 def test_a_conversation_with_images_is_restored(box, model):
-    conversation = Conversation(box, model)
-    conversation.send([picture(200), {"type": "text", "text": prose(750)}])
+    chat, *others = (
+        Conversation(box, model, route).send(question_with_picture(route, 50 * n))
+        for n, route in enumerate(ROUTES)
+    )
     box.unload(model)
-    conversation.assert_predicts_as_if_cold()
+    chat.assert_predicts_as_if_cold()
+    for conversation in others:
+        assert conversation.ask() >= ENOUGH, conversation.route
 
 
 @pytest.mark.parametrize("model", AMPLE_RAM)

@@ -75,10 +75,13 @@ class Box:
 
     def prefilled(self, model):
         """The tokens that the model's server has prefilled, for the proxy's own calls too."""
+        return self.server_count("prompt_tokens", model)
+
+    def server_count(self, name, model):
         if self.dealer.states()[model] != "loaded":
             return 0
         text = self.dealer.get(f"/upstream/{model}/metrics").data.decode()
-        return float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", text, re.MULTILINE)[1])
+        return float(re.search(rf"^llamacpp:{name}_total (\S+)", text, re.MULTILINE)[1])
 
     def count(self, name, model):
         return self.dealer.metric(f"dealer_kv_{name}_total", model=model) or 0

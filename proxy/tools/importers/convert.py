@@ -53,14 +53,19 @@ def convert(path: Path, env: Mapping[str, str], program: str = "llama-server") -
     catalog = _read_back(draft, env)
     llamas = [model for model in catalog.models.values() if model.settings.is_llama]
     for model in llamas:
-        _keep_fitting(draft, catalog, model)
+        written = _as_written(draft, catalog, model)
+        _keep_fitting(draft, model, written)
+        _note_moved_parts(draft, model, written)
         _resolve_mask(draft, model, env)
         for problem in find_errors(model.deployments[0]):
             draft.note(model.name, model.secrets.mask(f"`check` will refuse it: {problem}"))
     _keep_together(draft, _read_back(draft, env))
     _read_back(draft, env)
-    for name in unset:
-        draft.note(name, "not set here; `check` and `serve` need it in their environment")
+    for name in used:
+        if name in unset:
+            draft.note(name, "not set here; `check` and `serve` need it in their environment")
+        elif len(env[name].split()) > 1:
+            draft.note(name, "in a command, its value now stays one word; put flags in a fragment")
     return draft
 
 
@@ -100,13 +105,30 @@ def _reject(draft: Draft, path: KeyPath, message: str) -> None:
     draft.note(name, f"left out, because of its {where or 'settings'}: {message}")
 
 
-def _keep_fitting(draft: Draft, catalog: Catalog, model: Model) -> None:
+def _as_written(draft: Draft, catalog: Catalog, model: Model) -> CommandLine:
+    """Return a llama-server's command without the proxy's changes."""
+    words = split_command(draft.models[model.name]["cmd"], catalog.config.fragments, catalog.env)
+    assigned, words = take_assignments(words)
+    env = {**catalog.env, **model.settings.env, **assigned}
+    return CommandLine(words, env, model.deployments[0].ini)
+
+
+def _note_moved_parts(draft: Draft, model: Model, written: CommandLine) -> None:
+    """Left alone, llama.cpp may put a draft or a projector on a card outside --device."""
+    parts = {flags.DRAFT_MODEL: flags.DRAFT_DEVICE, flags.PROJECTOR: flags.PROJECTOR_DEVICE}
+    for part, device in parts.items():
+        if written.has(flags.DEVICE) and written.has(part) and not written.has(device):
+            draft.note(
+                model.name,
+                f"{flags.PART_DEVICES[device]} is kept on the model's cards; "
+                f"if it ran on another, name that with {device.spellings[0]}",
+            )
+
+
+def _keep_fitting(draft: Draft, model: Model, written: CommandLine) -> None:
     """Write out llama.cpp's default of fitting a model to its cards, which the proxy turns off."""
     deployment, command = model.deployments[0], draft.models[model.name]["cmd"]
-    words = split_command(command, catalog.config.fragments, catalog.env)
-    final = deployment.command_line()
-    written = CommandLine(take_assignments(words)[1], final.env, final.ini)
-    if settings.chooses_offload(written) or settings.runs_on_cpu(final):
+    if settings.chooses_offload(written) or settings.runs_on_cpu(deployment.command_line()):
         return
     if deployment.help and not deployment.help.knows(flags.FIT):
         draft.note(model.name, "it gets --n-gpu-layers all; state a number if it does not fit so")

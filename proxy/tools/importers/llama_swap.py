@@ -42,13 +42,14 @@ _USUAL_HOSTS = ("localhost", "127.0.0.1", "0.0.0.0")
 # Each of our keys is written where the key that it comes from stood.
 _COMES_FROM = {
     **dict.fromkeys(("engine", "groups"), "cmd"),
-    **dict.fromkeys(("remove", "overrides"), "filters"),
+    **dict.fromkeys(("remove", "defaults", "overrides"), "filters"),
     "url": "proxy",
     "stop_cmd": "cmdStop",
     "health": "checkEndpoint",
     "served_name": "useModelName",
 }
 _OUR_SHORTEST_LOAD_TIMEOUT = 600
+_IF_MISSING = "?"  # after a parameter's name: set it only if the request does not
 
 
 def convert_swap(data: Any, env: Mapping[str, str]) -> Draft:
@@ -231,6 +232,8 @@ class _ModelReader:
             self.note("its --api-key no longer guards it; clients are checked against api_keys")
         if line.is_written(flags.PORT) and line.get(flags.PORT) != PORT:
             self.note("it no longer listens on its fixed port; only the proxy reaches it")
+        if line.is_written(flags.SLOT_FOLDER):
+            self.note("clients can no longer save and restore its slots; the proxy does that")
         return {"cmd": self.macros.command(self.written.cmd, self.fragments)}
 
     def _other_server(self, command: str) -> dict[str, Any]:
@@ -244,6 +247,8 @@ class _ModelReader:
         health = "/" if health == "none" else f"/{health.lstrip('/')}"
         # llama-swap passed the client's key on to the server. The proxy sends only api_key.
         key = re.search(r"""--api-key[ =]['"]*([^\s'"]+)""", command)
+        if not key and any("API_KEY" in text for text in (command, *self.model.env)):
+            self.note("clients' keys no longer reach it; if it checks one, state that as api_key")
         return {
             "engine": "other",
             "groups": [_EVERY_CARD],
@@ -270,36 +275,47 @@ class _ModelReader:
 
 
 def _filters(name: str, filters: Filters, aliases: list[str], note: _Note) -> dict[str, Any]:
-    """Return the keys `aliases`, `remove` and `overrides`."""
-    by_name = {key: _fields(value or {}, note) for key, value in filters.set_params_by_id.items()}
+    """Return the keys `aliases`, `remove`, `defaults` and `overrides`."""
+    shared = filters.set_params
+    # setParams comes first in llama-swap, so a later `key?` finds its keys set already.
+    by_name = {
+        alias: {
+            key: value
+            for key, value in (params or {}).items()
+            if not (key.endswith(_IF_MISSING) and (key in shared or key[:-1] in shared))
+        }
+        for alias, params in filters.set_params_by_id.items()
+    }
     own = by_name.pop(name, {})
     names = [alias for alias in dict.fromkeys([*aliases, *by_name]) if alias != name]
     if any(own.keys() - by_name.get(alias, {}).keys() for alias in names):
         note("the setParamsByID of its own name now also apply to its aliases")
     removed = [item.strip() for item in filters.strip_params.split(",") if item.strip()]
-    with_fields = {n: {"overrides": by_name[n]} if by_name.get(n) else {} for n in names}
+    with_fields = {alias: _parameters(by_name.get(alias, {}), note) for alias in names}
     ours = {
         "aliases": with_fields if any(with_fields.values()) else names,
         "remove": [field for field in removed if _may_change(field, note)],
-        "overrides": _fields(filters.set_params, note) | own,
+        **_parameters(shared | own, note),
     }
     return {key: value for key, value in ours.items() if value}
 
 
-def _fields(params: Mapping[str, Any], note: _Note) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def _parameters(params: Mapping[str, Any], note: _Note) -> dict[str, Any]:
+    """Return llama-swap's request parameters as `defaults` and `overrides`."""
+    ours: dict[str, Any] = {}
     for key, value in params.items():
+        field = key.removesuffix(_IF_MISSING)
         if VARIABLE.search(str(value)):
-            note(f"the parameter {key} is dropped: request parameters do not expand variables")
-        elif _may_change(key, note):
-            *parents, last = key.split(".")  # a dot leads into a nested field
-            level = fields
+            note(f"the parameter {field} is dropped: request parameters do not expand variables")
+        elif _may_change(field, note):
+            *parents, last = field.split(".")  # a dot leads into a nested field
+            level = ours.setdefault("overrides" if field == key else "defaults", {})
             for parent in parents:
                 if not isinstance(level.get(parent), dict):
                     level[parent] = {}
                 level = level[parent]
             level[last] = _typed(value)
-    return fields
+    return ours
 
 
 def _may_change(field: str, note: _Note) -> bool:

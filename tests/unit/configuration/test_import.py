@@ -399,3 +399,30 @@ def test_a_preset_file(machine):
     assert list(catalog.models["org/b:UD-q4_k_xl"].settings.aliases) == ["org/b:Q4_K_XL"]
     assert "stop-timeout is dropped" in notes and "vram: auto" in notes
     assert "jinja, chat-template-kwargs: no llama-server answered" in notes
+
+
+def test_parameters_with_a_question_mark_become_defaults(machine):
+    filters = {
+        "setParams": {"max_tokens?": 99, "top_k": 1, "kwargs.a": 1, "stream?": True},
+        "setParamsByID": {"m": {"kwargs.b": 2}, "deep": {"max_tokens?": 5, "top_k?": 2, "n?": 1}},
+    }
+    text = json.dumps({"models": {"m": {"cmd": "llama-server -m m", "filters": filters}}})
+    model = imported(machine, text)[0].models["m"].settings
+    assert model.defaults == {"max_tokens": 99}
+    assert model.overrides == {"top_k": 1, "kwargs": {"a": 1, "b": 2}}
+    assert (model.aliases["deep"].defaults, model.aliases["deep"].overrides) == ({"n": 1}, {})
+
+
+@pytest.mark.parametrize(
+    ("command", "note"),
+    [
+        ("llama-server -m m -md d -dev ROCm1", "m: the draft is kept on the model's cards"),
+        ("llama-server -m m --mmproj p -dev ROCm1", "m: the projector is kept"),
+        ("llama-server -m m --slot-save-path s", "no longer save and restore its slots"),
+        ("docker run -p ${PORT}:80 -e VLLM_API_KEY=k vllm", "clients' keys no longer reach it"),
+        ("vllm serve --port ${PORT} ${env.MORE}", "MORE: in a command, its value now stays one"),
+    ],
+)
+def test_what_will_run_differently_is_named(machine, command, note):
+    machine.setenv("MORE", "--max-model-len 8192")
+    assert note in imported(machine, json.dumps({"models": {"m": {"cmd": command}}}))[2]

@@ -248,3 +248,13 @@ def test_a_resume_file_of_the_first_release_is_found_and_read_whole(tmp_path, mo
             Run(keys[0], samples, None, False, 3.5, 400 << 20, 100 << 20, (31, 31), True),
             Run(keys[2], [], "m exited", True, 1),
         ]
+
+
+def test_the_advice_replaces_a_repeated_flag_as_a_whole(config):
+    config.write_text(
+        config.read_text().replace("--spec-draft-device ROCm3", "-ot a=CPU -ot b=CPU")
+    )
+    assert advised(config, "pasted", "-ot b=CPU")[1] == "replace -ot a=CPU -ot b=CPU with -ot b=CPU"
+    assert advised(config, "pasted", "-ot unset")[1] == "remove -ot a=CPU -ot b=CPU"
+    more = advised(config, "pasted", "'-ot c=CPU -ot b=CPU'")
+    assert more[-1].endswith("pasted -- -ot c=CPU -ot b=CPU")

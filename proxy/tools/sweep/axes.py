@@ -59,9 +59,13 @@ class Spellings:
         """Return the same name for every spelling of a flag: its longest."""
         return self._names.get(flags.spelling(word), flags.spelling(word))
 
+    def every(self, options: Iterable[Option], word: str) -> list[Option]:
+        """Return the options with this flag, however they spell it."""
+        return [option for option in options if self.name(option.flag) == self.name(word)]
+
     def find(self, options: Iterable[Option], word: str) -> Option | None:
         """Return the last option with this flag, which is the one that llama-server obeys."""
-        found = [option for option in options if self.name(option.flag) == self.name(word)]
+        found = self.every(options, word)
         return found[-1] if found else None
 
 

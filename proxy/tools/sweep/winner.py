@@ -20,25 +20,22 @@ def advice(grid: Grid, winner: Variant, try_command: Sequence[str]) -> str:
     baseline, spellings = grid.model.deployments[0], grid.spellings
     configured = split_options(baseline.command_line().args)
     added = grid.added_options(winner.choices)
-    new = [o for o in added if not _is_same(o, spellings.find(configured, o.flag))]
-    removed = dict.fromkeys(
-        spellings.find(configured, flag)
-        for choice in winner.choices
-        for flag in choice.removed
-        if not spellings.find(added, flag)
-    )
+    varied = {spellings.name(flag): flag for choice in winner.choices for flag in choice.flags}
+    # A flag such as -ot may stand several times, and a variant replaces them all.
+    pairs = [(spellings.every(configured, f), spellings.every(added, f)) for f in varied.values()]
+    edits = [(old, new) for old, new in pairs if _meaning(old) != _meaning(new)]
     moves = list(_group_changes(grid, winner))
     # `try` only adds flags. It can reorder a group's cards and change its split, but not leave it.
-    beyond_try = [f"remove {_shown(option)}" for option in removed if option]
+    beyond_try = [f"remove {_shown(old)}" for old, new in edits if not new]
     beyond_try += _variable_changes(grid, winner)
     changes_group = any(c.group and c.group != baseline.group for c in winner.choices)
     leaves_group = moves and (changes_group or set(winner.deployment.cards) != set(baseline.cards))
     in_group = (*flags.DEVICE.spellings, *flags.SPLIT_MODE.spellings) if moves else ()
     changes = moves + beyond_try
     changes += [
-        _flag_change(option, spellings.find(configured, option.flag))
-        for option in new
-        if option.flag not in in_group
+        f"replace {_shown(old)} with {_shown(new)}" if old else f"add {_shown(new)}"
+        for old, new in edits
+        if new and new[0].flag not in in_group
     ]
     if not changes:
         return ""
@@ -47,26 +44,19 @@ def advice(grid: Grid, winner: Variant, try_command: Sequence[str]) -> str:
     if beyond_try or leaves_group:
         lines.append("`try` cannot run this variant, since it only adds flags.")
     else:
-        words = [*try_command, grid.model.name, "--", *words_of(new)]
+        tried = words_of(option for _, new in edits for option in new)
+        words = [*try_command, grid.model.name, "--", *tried]
         lines += ["To try it first, with the file left as it is:", f"  {shlex.join(words)}"]
     return winner.model.secrets.mask("\n".join(lines))
 
 
-def _is_same(option: Option, configured: Option | None) -> bool:
+def _meaning(options: Sequence[Option]) -> list[object]:
     """Switches are compared by spelling, since --jinja and --no-jinja are one flag."""
-    if configured is None:
-        return False
-    return option.values == configured.values if option.values else option == configured
+    return [option.values or option.flag for option in options]
 
 
-def _flag_change(option: Option, configured: Option | None) -> str:
-    if configured:
-        return f"replace {_shown(configured)} with {_shown(option)}"
-    return f"add {_shown(option)}"
-
-
-def _shown(option: Option) -> str:
-    return shlex.join(words_of([option]))
+def _shown(options: Sequence[Option]) -> str:
+    return shlex.join(words_of(options))
 
 
 def _group_changes(grid: Grid, winner: Variant) -> Iterator[str]:

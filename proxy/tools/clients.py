@@ -19,9 +19,11 @@ from proxy.catalog.specs import card_sizes_of, specs_of
 from proxy.config.load import suggest
 from proxy.config.values import Address
 from proxy.errors import DealerError
+from proxy.llama.settings import slots
 from proxy.paths import state_folder
 from proxy.records import Priority
 from proxy.scheduler.specs import can_coexist
+from proxy.text import some_of
 from proxy.tools.proxy_client import root_url
 
 _PROVIDER = "llama-dealer"
@@ -233,11 +235,28 @@ def _open_webui(offer: _Offer) -> Setup:
     if offer.context:
         threshold = offer.context - _output_limit(offer.context)
         variables["CONTEXT_COMPACTION_TOKEN_THRESHOLD"] = str(threshold)
-    note = (
+    notes = [
         "Open WebUI reads its connection from these at its first start only; "
         "if it has run before, enter the same values in its admin settings"
-    )
-    return Setup(_exports(offer, "OPENAI_API_KEY", variables), [note])
+    ]
+    # Open WebUI 0.12 asks for a new chat's title first, so no priority can put the answer ahead.
+    if not variables["TASK_MODEL_EXTERNAL"] and (names := _with_one_slot(offer)):
+        variables["ENABLE_TITLE_GENERATION"] = "false"
+        notes.append(
+            f"{some_of(names)}: a title would take the only slot ahead of the answer, so titles "
+            "are off; to have them, raise --parallel, or preload a small model on a card of its own"
+        )
+    return Setup(_exports(offer, "OPENAI_API_KEY", variables), notes)
+
+
+def _with_one_slot(offer: _Offer) -> list[str]:
+    """Return the chat models that generate one reply at a time."""
+    return [
+        name
+        for name, model in offer.catalog.models.items()
+        if name in offer.chat_models
+        and any(d.is_llama and slots(d.command_line()).count == 1 for d in model.deployments)
+    ]
 
 
 def _model_that_never_swaps(offer: _Offer) -> str | None:
@@ -264,7 +283,9 @@ def _exports(offer: _Offer, key_variable: str, variables: Mapping[str, object]) 
     """Return lines for a shell. The client insists on a key even where the proxy has none."""
     has_keys = bool(offer.catalog.config.api_keys)
     key = f'"${{{_KEY_VARIABLE}:?set it to one of the api_keys}}"' if has_keys else "none"
-    quoted = {key_variable: key} | {k: shlex.quote(str(v)) for k, v in variables.items()}
+    # The key comes last. Some shells stop at a missing one, and a client without the other
+    # variables would send its prompts to its maker's service.
+    quoted = {k: shlex.quote(str(v)) for k, v in variables.items()} | {key_variable: key}
     return "".join(f"export {name}={value}\n" for name, value in quoted.items())
 
 

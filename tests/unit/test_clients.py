@@ -167,6 +167,13 @@ def test_claude_code_gets_one_model_with_its_context(run):
     assert "sesame" not in text + notes
 
 
+def test_a_forgotten_key_leaves_claude_code_pointed_at_the_proxy(run):
+    text, _ = run(client, ["claude"], {"a": llama()}, api_keys=["open-sesame"])
+    script = f"trap 'echo $ANTHROPIC_BASE_URL' EXIT\n{text}"
+    shell = subprocess.run(["sh", "-c", script], env={}, capture_output=True)
+    assert b"DEALER_API_KEY" in shell.stderr and shell.stdout == b"http://127.0.0.1:8080\n"
+
+
 def test_claude_codes_background_tasks_go_to_a_low_alias_of_the_same_model(run):
     low = {"priority": "low"}
     models = {"a": llama(aliases={"other": low}), "b": llama(aliases={"plain": {}, "idle": low})}
@@ -198,6 +205,15 @@ def test_open_webui_gets_a_task_model_only_if_that_causes_no_swap(run, card, tas
     env = sourced(run(client, ["open-webui"], models).out, AIOHTTP_CLIENT_TIMEOUT="300")
     assert (env["TASK_MODEL_EXTERNAL"], env["AIOHTTP_CLIENT_TIMEOUT"]) == (task_model, "")
     assert json.loads(env["OPENAI_API_CONFIGS"])["0"]["headers"] == {"X-Dealer-Task": "{{TASK}}"}
+
+
+def test_open_webui_asks_for_no_title_where_it_would_take_the_only_slot(run):
+    def titles(**models):
+        return sourced(run(client, ["open-webui"], models).out).get("ENABLE_TITLE_GENERATION")
+
+    assert titles(a=llama(), b=llama("-np 1")) == "false"
+    assert titles(a=llama(), e=llama("-np 1 --embeddings")) is None
+    assert titles(b=llama("-np 1"), small=llama("--device ROCm1", preload=True)) is None
 
 
 @pytest.mark.parametrize(("name", "message"), [("bog", "did you mean big"), ("e", "a chat model")])

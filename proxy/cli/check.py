@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -11,10 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from proxy.catalog.build import load_catalog
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.sizing import Fit
-from proxy.cli.options import add_config_option
+from proxy.cli.source import add_source_options, source_of
 from proxy.config.json_schema import json_schema
 from proxy.llama.devices import is_rpc
 from proxy.text import counted, duration, some_of
@@ -22,7 +20,7 @@ from proxy.tools.check import Peers, Report, check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_option(parser)
+    add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--schema", action="store_true", help="print the JSON Schema, for editors")
 
@@ -31,7 +29,8 @@ def run(args: argparse.Namespace) -> int:
     if args.schema:
         print(json.dumps(json_schema(), indent=2))
         return 0
-    catalog = load_catalog(args.config, os.environ)
+    source = source_of(args)
+    catalog = source.load()
     report = check(catalog)
     if args.json:
         print(json.dumps(_as_data(catalog, report), indent=2))
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         print(*_lines(catalog, report), sep="\n")
         counts = [counted(len(catalog.models), "model"), counted(len(report.warnings), "warning")]
         verdict = f"has {counted(len(report.errors), 'error')}" if report.errors else "is valid"
-        print(f"{args.config} {verdict}: {', '.join(counts)}")
+        print(f"{source.path or 'the configuration'} {verdict}: {', '.join(counts)}")
     return 1 if report.errors else 0
 
 
@@ -107,7 +106,7 @@ def _model_lines(model: Model, fits: list[Fit]) -> Iterator[str]:
     if model.settings.url and not model.is_remote:
         notes.append(f"reached at {model.settings.url}")
     if model.stop_argv:
-        notes.append(f"stopped by {' '.join(model.stop_argv)}")
+        notes.append(f"stopped by {shlex.join(model.stop_argv)}")
     if model.trial:
         left = duration(model.trial.ends_at - time.time())
         notes.append(f"trying {shlex.join(model.trial.flags)} for another {left}")

@@ -4,8 +4,7 @@ import argparse
 import os
 import sys
 
-from proxy.catalog.build import load_catalog
-from proxy.cli.options import add_config_option
+from proxy.cli.source import add_source_options, source_of
 from proxy.tools.clients import CLIENTS, setup_for
 
 
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add_config_option(parser)
+    add_source_options(parser)
     parser.add_argument(
         "--url",
         help="where the client reaches the proxy (default: $DEALER_URL, or the listen address)",
@@ -27,7 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     url = args.url or os.environ.get("DEALER_URL")
-    setup = setup_for(args.client, load_catalog(args.config, os.environ), url, args.model)
+    setup = setup_for(args.client, source_of(args).load(), url, args.model)
     sys.stdout.buffer.write(setup.text.encode())  # UTF-8, whatever the locale
     sys.stdout.flush()
     for note in setup.notes:

@@ -15,6 +15,10 @@ def add_proxy_options(parser: argparse.ArgumentParser, as_json: str = "") -> Non
     if as_json:
         parser.add_argument("--json", action="store_true", help=f"print {as_json}")
     add_config_option(parser)
+    add_address_options(parser)
+
+
+def add_address_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url",
         help=f"the proxy (default: $DEALER_URL, the configuration's listen, or {DEFAULT_URL})",

@@ -1,6 +1,7 @@
 """llama-dealer load, unload, hold and release: the commands that decide who has the cards."""
 
 import argparse
+import errno
 import itertools
 import os
 import re
@@ -9,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +93,10 @@ class Hold:
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.usage = "%(prog)s [--cards A,B] [--for 1h] [--force] [-- COMMAND]"
         parser.add_argument(
-            "command", nargs="*", metavar="COMMAND", help="run it on the free cards, then release"
+            "command",
+            nargs=argparse.REMAINDER,  # so that a --force of the command's is not taken for ours
+            metavar="COMMAND",
+            help="run it on the free cards, then release",
         )
         parser.add_argument("--cards", type=items, metavar="A,B", help="default: every card")
         parser.add_argument(
@@ -108,9 +113,12 @@ class Hold:
 
     @staticmethod
     def run(args: argparse.Namespace) -> int:
-        if args.command and not shutil.which(args.command[0]):
-            remark(f"{args.command[0]} is not a program that can be run; no card is held")
-            return _CANNOT_RUN if Path(args.command[0]).exists() else _NOT_FOUND
+        command = args.command[1:] if args.command[:1] == ["--"] else args.command
+        if args.command and not command:  # as from `hold -- $UNSET`
+            raise DealerError("no command follows --; no card is held")
+        if command and not shutil.which(command[0]):
+            remark(f"{command[0]} is not a program that can be run; no card is held")
+            return _CANNOT_RUN if Path(command[0]).exists() else _NOT_FOUND
         proxy = connect(args)
         # Signals wait until the hold's id is known, since without it the hold could not be ended.
         usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -121,9 +129,9 @@ class Hold:
             with _exiting_on_signals():
                 held = _follow(itertools.chain([first], steps), "held")
             cards = ", ".join(held["cards"])
-            if args.command:
-                remark(f"holding {cards} while {args.command[0]} runs")
-                return _run_child(args.command, usual_mask)
+            if command:
+                remark(f"holding {cards} while {command[0]} runs")
+                return _run_child(command, usual_mask)
             say(f"holding {cards} {hold_end(held['until'])} (hold {held['id']})")
             is_kept = True
             return 0
@@ -165,11 +173,9 @@ def _exiting_on_signals() -> Iterator[None]:
 
 def _run_child(command: list[str], signal_mask: Iterable[int]) -> int:
     """Run a command to its end, and return its exit status. _AWAITED must be blocked."""
-    ignored_by_python = signal.SIGPIPE, signal.SIGXFSZ
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a parent may have left it ignored
     try:
-        child = os.posix_spawnp(
-            command[0], command, os.environ, setsigmask=signal_mask, setsigdef=ignored_by_python
-        )
+        child = _spawn(command, signal_mask)
     except OSError as error:
         remark(f"cannot run {command[0]}: {error.strerror}")
         return _CANNOT_RUN
@@ -180,6 +186,19 @@ def _run_child(command: list[str], signal_mask: Iterable[int]) -> int:
         if got.si_signo in _PASSED_ON and not child_has_it:
             os.kill(child, got.si_signo)
     return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
+
+
+def _spawn(command: list[str], signal_mask: Iterable[int]) -> int:
+    """Start a command as a shell would, and return its process id. Raises OSError."""
+    ignored_by_python = signal.SIGPIPE, signal.SIGXFSZ
+    spawn = partial(os.posix_spawnp, setsigmask=signal_mask, setsigdef=ignored_by_python)
+    try:
+        return spawn(command[0], command, os.environ)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script without a #! line.
+    return spawn("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], os.environ)
 
 
 def _release_own(proxy: ProxyClient, hold_id: int) -> None:

@@ -4,20 +4,18 @@ import argparse
 import asyncio
 import json
 import math
-import os
 
 from rich.console import Console
 from rich.text import Text
 
-from proxy.catalog.build import load_catalog
-from proxy.cli.options import add_config_option
+from proxy.cli.source import add_source_options, source_of
 from proxy.errors import DealerError
 from proxy.tools.doctor.findings import Check, Finding, Severity
 from proxy.tools.doctor.report import Report, as_json, examine, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_option(parser)
+    add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--ignore",
@@ -39,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.bandwidth is not None and not 0 < args.bandwidth < math.inf:
         raise DealerError("--bandwidth must be a positive number of GB/s, like 512")
     try:
-        catalog = load_catalog(args.config, os.environ)
+        catalog = source_of(args).load()
     except DealerError as error:
         fix = "fix that, then run doctor again; nothing else has been checked"
         report = Report([Finding(Severity.ERROR, Check.CONFIG, str(error), fix)])

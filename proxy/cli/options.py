@@ -8,12 +8,16 @@ from pathlib import Path
 from proxy.config.values import seconds
 
 
+def default_config() -> Path:
+    return Path(os.environ.get("DEALER_CONFIG") or "config.yaml")
+
+
 def add_config_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-c",
         "--config",
         type=Path,
-        default=Path(os.environ.get("DEALER_CONFIG") or "config.yaml"),
+        default=default_config(),
         metavar="FILE",
         help="the configuration (default: $DEALER_CONFIG, or config.yaml)",
     )

@@ -2,14 +2,17 @@
 
 import argparse
 import json
+import time
 from urllib.parse import urlencode
 
 from proxy.cli.connect import add_proxy_options, connect, count_argument
 from proxy.cli.tables import Column, Report, Row, field, number
 from proxy.cli.terminal import date_and_time, print_json, say, short_time
 from proxy.text import duration
+from proxy.tools.proxy_client import ProxyClient
 
 _LISTED = 50  # of the requests in flight
+_COUNTING_SECONDS = 0.3
 
 
 class Requests:
@@ -33,7 +36,7 @@ class Requests:
     def run(args: argparse.Namespace) -> int:
         limit = "" if args.all or args.json else f"&limit={_LISTED}"
         path = f"?ended={args.ended}{limit}" if args.id is None else f"/{args.id}"
-        answer = connect(args).call(f"/api/requests{path}")
+        answer = fetch_requests(connect(args), path)
         if args.json:
             print_json(answer)
         elif args.id is None:
@@ -81,6 +84,16 @@ class History:
         return 0
 
 
+def fetch_requests(proxy: ProxyClient, path: str) -> Row:
+    """Return the list of requests, or one. The proxy counts a prompt once somebody has looked."""
+    answer: Row = proxy.call(f"/api/requests{path}")
+    prefills = (request.get("prefill") for request in answer.get("requests", [answer]))
+    if any(prefill and not prefill["total"] for prefill in prefills):
+        time.sleep(_COUNTING_SECONDS)
+        answer = proxy.call(f"/api/requests{path}")
+    return answer
+
+
 def _print_list(answer: Row) -> None:
     report = Report()
     report.add_table(_IN_FLIGHT, answer["requests"])
@@ -101,7 +114,7 @@ def _print_request(request: Row) -> None:
         "Priority": request["priority"],
     }
     if "phase" in request:
-        facts |= {"Phase": request["phase"], "Progress": _progress(request)}
+        facts |= {"Phase": request["phase"], "Progress": progress(request)}
     else:
         facts |= {
             "Ended": date_and_time(request["at"]),
@@ -144,7 +157,7 @@ def _print_speeds(setups: list[Row], with_depths: bool) -> None:
     report.print()
 
 
-def _progress(request: Row) -> str:
+def progress(request: Row) -> str:
     if prefill := request["prefill"]:
         done = prefill["cached"] + prefill["processed"]
         return f"{done:,}" + (f" of {prefill['total']:,}" if prefill["total"] else "") + " tokens"
@@ -209,7 +222,7 @@ _IN_FLIGHT = (
     field("Priority", "priority"),
     Column("Phase", lambda request: request["phase"], "state"),
     Column("For", lambda request: duration(request["total_seconds"]), "number"),
-    Column("Progress", _progress, "prose"),
+    Column("Progress", progress, "prose"),
 )
 _ENDED = (
     number("ID", "id", "{}"),

@@ -3,6 +3,7 @@
 import argparse
 
 from proxy.cli.connect import add_proxy_options, connect
+from proxy.cli.requests import fetch_requests, progress
 from proxy.cli.tables import Column, Report, Row, field, number
 from proxy.cli.terminal import hold_end, print_json, short_time
 from proxy.errors import DealerError
@@ -26,12 +27,17 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(status)
     else:
-        _print_status(status, proxy.url, args.all)
+        running = status["replying"] and fetch_requests(proxy, f"?limit={status['replying']}")
+        _print_status(status, running["requests"] if running else [], proxy.url, args.all)
     return 0
 
 
-def _print_status(status: Row, url: str, everything: bool) -> None:
-    report, models = Report(), status["models"]
+def _print_status(status: Row, running: list[Row], url: str, everything: bool) -> None:
+    report, prefilling = Report(), [request for request in running if request["prefill"]]
+    models = [
+        model | {"prefills": [progress(r) for r in prefilling if r["model"] == model["name"]]}
+        for model in status["models"]
+    ]
     report.add_text(f"llama-dealer at {url}, up {duration(status['now'] - status['started'])}")
     if problem := status["config_problem"]:
         report.add_text(f"The configuration file on disk is not in force:\n{problem}", "yellow")
@@ -85,6 +91,7 @@ def _notes(model: Row) -> str:
     if replies := sum(backend["replies"] for backend in backends):
         speed = sum(backend["tokens_per_second"] or 0 for backend in backends)
         notes.append(f"{replies} replying" + (f" at {speed:.1f} tok/s" if speed else ""))
+    notes += [f"prefill at {tokens}" for tokens in model["prefills"]]
     for backend in backends:
         if backend["state"] == "loading":
             if backend["load_progress"] is not None:

@@ -1,12 +1,12 @@
 """`sweep MODEL` finds a model's fastest settings."""
 
 import argparse
-import os
 from collections.abc import Callable
 from pathlib import Path
 
-from proxy.catalog.build import load_catalog
-from proxy.cli.options import add_config_option
+from proxy.cli.connect import add_address_options
+from proxy.cli.source import add_source_options, source_of
+from proxy.cli.try_ import try_words
 from proxy.config.load import read_text
 from proxy.errors import DealerError
 from proxy.llama.settings import CONTEXT_STEP
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [options] [--vary FLAG VALUE ... [FLAG VALUE ...]]"
     parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _EXAMPLES
     parser.add_argument("model", metavar="MODEL", help="its name in the configuration")
-    add_config_option(parser)
+    add_source_options(parser)
     add = parser.add_argument_group("what to try, in every combination").add_argument
     add("--groups", nargs="+", action="extend", default=[], metavar="GROUP", help="these groups")
     add("--orders", action="store_true", help="every order of the model's cards")
@@ -75,8 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FOLDER", help="for the results (default: sweep-MODEL-ID)")
     add("--fresh", action="store_true", help="start again instead of resuming")
     add("--dry-run", action="store_true", help="list the variants and their commands")
-    add("--url", help="the proxy's address (default: $DEALER_URL, or the configuration's)")
-    add("--api-key", metavar="KEY", help="(default: $DEALER_API_KEY, or the configuration's)")
+    add_address_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,18 +87,17 @@ def run(args: argparse.Namespace) -> int:
     workload = Workload(_prompt(args), args.tokens)
     axes = [*(env_axis(name, values) for name, *values in args.env), *flag_axes(args.vary or ())]
     groups = [name for word in args.groups for name in word.split(",") if name]
-    grid = plan_grid(load_catalog(args.config, os.environ), args.model, axes, groups, args.orders)
+    source = source_of(args)
+    grid = plan_grid(source.load(), args.model, axes, groups, args.orders)
     if args.dry_run:
         for number, variant in enumerate(grid.variants(), 1):
             command = variant.model.shown_command(variant.deployment)
             print(f"{number}. {variant.label}\n   {variant.problem or command}")
         return 0
     rules = Rules(Goal(args.rank_by), args.repeats, args.rounds, not args.keep_losers)
-    try_command = ["llama-dealer", "try"]
-    if args.config != Path("config.yaml"):
-        try_command += ["--config", str(args.config)]
+    try_command = try_words(source, args.url)
     options = Options(workload, rules, args.max_context, args.out, args.fresh, try_command)
-    return Session(grid, options, find_proxy(os.environ, args.config, args.url, args.api_key)).run()
+    return Session(grid, options, find_proxy(source.env, source.path, args.url, args.api_key)).run()
 
 
 def _prompt(args: argparse.Namespace) -> str:

@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from proxy.cli import try_
 from tests.support.dealer import eventually, free_port, is_alive
+from tests.support.machine import machine  # noqa: F401
 from tests.support.status import layout, model_status, on
 
 
@@ -205,7 +207,7 @@ def test_a_request_in_full_and_the_history_outlast_a_restart(dealer, serve):
     dealer.stop()
     dealer.start(config)
     assert dealer.run("try", "qwen", "--", "-ub", "1024", "--mlock").returncode == 0
-    eventually(lambda: model_status(dealer, "qwen")["trial"])
+    assert model_status(dealer, "qwen")["trial"]
     assert "trying -ub 1024 --mlock until" in dealer.run("status").stdout
     ask("10:02", 500)
     printed = dealer.run("requests", 2).stdout
@@ -275,6 +277,28 @@ def test_hold_runs_a_command_and_passes_on_signals_and_its_status(dealer, serve)
         dealer.stop()
         hold.terminate()
         assert hold.wait(30) == 7 and "stay held until `llama-dealer release 4`" in printed()
+
+
+def test_hold_runs_a_command_as_a_shell_would(dealer, serve):
+    serve()
+    (script := dealer.folder / "train.sh").write_text('echo "$@"; exit 3\n')
+    script.chmod(0o755)
+    result = dealer.run("hold", script, "--force", "--", "x")
+    assert (result.returncode, result.stdout) == (3, "--force -- x\n")
+    assert "no command follows" in dealer.run("hold", "--").stderr
+
+    def ignore_children():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    result = dealer.run("hold", "--", script, preexec_fn=ignore_children, timeout=30)
+    assert (result.returncode, holds(dealer)) == (3, [])
+
+
+def test_a_trial_that_the_proxy_does_not_see_is_a_failure(dealer, serve, machine, monkeypatch):  # noqa: F811
+    serve()
+    monkeypatch.setattr(try_, "_TAKE_UP_TIMEOUT", 0)
+    status, output, _ = machine.run("try", "-c", dealer.config_path, "solo", "--", "-ub", "64")
+    assert "has not taken it up" in status and not output
 
 
 def test_ctrl_c_reaches_a_held_command_once(dealer, serve):

@@ -1,7 +1,7 @@
 """What a configuration promises, through a running proxy and today's llama-server."""
 
-import subprocess
-import sys
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,12 +52,7 @@ def test_a_fork_without_unix_sockets_is_served(dealer, llama_server, tiny, tmp_p
 
 def test_a_model_runs_with_the_flags_on_trial_until_it_is_ended(dealer, llama_server, tiny):
     def run_try(*words):
-        reloads = dealer.log().count("reloaded ")
-        command = [sys.executable, "-m", "proxy", "try", "-c", dealer.config_path, "m", *words]
-        result = subprocess.run(command, env=dealer.env, capture_output=True, text=True)
-        if result.returncode == 0:
-            eventually(lambda: dealer.log().count("reloaded ") > reloads)
-        return result.stderr
+        return dealer.run("try", "-c", dealer.config_path, "--url", dealer.url, "m", *words).stderr
 
     def context():
         assert ask(dealer, "m").status == 200
@@ -68,3 +63,18 @@ def test_a_model_runs_with_the_flags_on_trial_until_it_is_ended(dealer, llama_se
     assert "did you mean --ctx-size?" in run_try("--", "--ctx-sise", "1024")
     assert (run_try("--", "--ctx-size", "1024"), context()) == ("", 1024)
     assert (run_try("--end"), context()) == ("", 512)
+
+
+@pytest.mark.parametrize("command", ["requests", "status"])
+def test_the_first_look_at_a_prefill_shows_its_size(dealer, llama_server, models, command):
+    flags = f"-m {models}/smol-q8.gguf -t 1 -c 8192 -b 32 --no-warmup --device CPU0"
+    dealer.start({"models": {"m": {"cmd": f"{llama_server} {flags}", "kv_cache": False}}})
+    body = {"model": "m", "messages": [{"role": "user", "content": "word " * 7000}]}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dealer.post, "/v1/chat/completions", body)
+        try:
+            eventually(lambda: "prompt processing" in dealer.get("/api/logs?all=1").data.decode())
+            printed = dealer.run(command, "--url", dealer.url).stdout
+        finally:
+            dealer.post("/api/unload", {"all": True, "force": True})
+    assert re.search(r"\d of 7,0\d\d tokens", printed)

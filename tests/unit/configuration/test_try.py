@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shlex
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from proxy.catalog.trials import Trial, TrialsFile
 from tests.support.gguf_files import write_gguf
 
 CONFIG = """
+    listen: 127.0.0.1:0
     groups: {pair: {cards: [ROCm0, ROCm1], split: layer}, solo: {cards: ROCm2}}
     models:
       qwen: {cmd: llama-server -m q.gguf -ub 256 -c 512, groups: [pair, solo], aliases: coder}
@@ -41,6 +43,27 @@ def test_flags_replace_the_commands_own_until_the_trial_is_ended(machine, path):
     assert commands(path) == usual
 
 
+def test_the_printed_line_ends_the_trial(machine, path):
+    other, usual = machine.write(CONFIG, "it's mine.yaml"), commands(path)
+    _, output, notes = machine.run("try", "-c", other, "qwen", "--", "--jinja")
+    assert commands(other) != usual and "no proxy has confirmed it" in notes
+    machine.run(*shlex.split(output.partition("To stop sooner: llama-dealer")[2]))
+    assert commands(other) == usual
+
+
+def test_commands_take_a_folder_in_place_of_a_configuration(machine):
+    machine.install()
+    machine.setenv("DEALER_LISTEN", "127.0.0.1:0")
+    (folder := machine.folder / "my models").mkdir()
+    write_gguf(folder / "small.gguf", "llama", {"context_length": 4096, "block_count": 2})
+    source = "--models", folder
+    assert machine.run("try", *source, "small", "--", "-ub", "64")[0] == 0
+    assert "trying -ub 64" in machine.run("check", *source)[1]
+    assert 'model = "small"' in machine.run("client", "codex", *source, "--url", "box:1")[1]
+    assert "small.gguf" in machine.run("sweep", "small", *source, "--dry-run")[1]
+    assert "[config]" not in machine.run("doctor", *source)[1]
+
+
 def test_a_trial_may_reorder_a_group_and_change_its_split(machine, path):
     assert machine.run("try", "qwen", "--", "-dev", "ROCm1,ROCm0", "-sm", "tensor")[0] == 0
     (command,) = commands(path)
@@ -54,6 +77,7 @@ def test_a_trial_may_reorder_a_group_and_change_its_split(machine, path):
         ("qwen --end -- -c 1", "give either flags"),
         ("qwn -- -c 1", "did you mean qwen?"),
         ("far -- -c 1", "not a llama-server"),
+        ("qwen -- --port 9", "the proxy sets --port itself"),
         ("qwen -- -md absent.gguf", "absent.gguf does not exist"),
         ("qwen -- --device ROCm3", "must name just the cards of one of these groups"),
     ],

@@ -87,7 +87,7 @@ class Assignment:
         state = self._state
         plan = state.plans.get(model)
         # A swap that is under way is not overtaken, or its evictions would have been for nothing.
-        is_under_way = plan is not None and plan.draining and plan.behind is None
+        is_under_way = plan is not None and bool(plan.draining) and plan.behind is None
         goes_last = state.models[model].opportunistic or state.queues[model].phase != "cards"
         return goes_last, *state.queues[model].rank(state.policy, as_high=is_under_way)
 
@@ -127,7 +127,7 @@ class Assignment:
             state.end_plan(name)
             plan = state.plans[name] = Plan(option.placement)
         if option.holds:
-            plan.draining = False
+            plan.draining = ()
             return
 
         # Earlier models may have reserved these cards. This one may still use them if it can load
@@ -165,12 +165,14 @@ class Assignment:
             state.commands.append(Inspect(model, plan.placement.group))
         if not plan.inspected:
             return
-        if not plan.draining:
-            due = max(yields_at(state, victim, model) for victim in victims)
-            if due > state.now:
-                self._wake(due)
-                return
-            plan.draining = True
+        # A model that has come onto the cards since the draining began has its time slice too.
+        undrained = [victim for victim in victims if victim not in plan.draining]
+        due = max((yields_at(state, victim, model) for victim in undrained), default=-math.inf)
+        if due > state.now:
+            plan.draining = ()
+            self._wake(due)
+            return
+        plan.draining = victims
         for victim in victims:
             self._drain(victim, model)
 

@@ -113,7 +113,12 @@ class Planner:
         cards, needs = placement.cards, placement.needs
         if needs and any(n > self._capacity(c) for c, n in zip(cards, needs, strict=True)):
             return None
-        victims = self._victims(cards, self._state.booking(spec, placement), needs is not None)
+        present = self._occupants_of(cards)
+        if (plan := self._state.plans.get(spec.name)) and plan.draining:
+            # A victim gets dearer as its requests queue up. If it were spared for that, two busy
+            # models on a shared card would drain in turn, and neither would ever leave.
+            present = sorted(present, key=lambda backend: backend in plan.draining)
+        victims = self._victims(present, self._state.booking(spec, placement), needs is not None)
         return Option(
             placement,
             victims,
@@ -161,7 +166,9 @@ class Planner:
         booked = state.booking(spec, spread.on(spread.cards[:count]))
         share = None if booked is None else max(booked.values())
         victims = {
-            card: self._victims((card,), None if share is None else {card: share}, measured=True)
+            card: self._victims(
+                self._occupants_of((card,)), None if share is None else {card: share}, measured=True
+            )
             for card in cards
         }
         surcharge = {
@@ -202,18 +209,17 @@ class Planner:
         return tuple(placed[position] for position in range(len(needs)))
 
     def _victims(
-        self, cards: tuple[str, ...], booked: Mapping[str, int] | None, measured: bool
+        self, present: list[Backend], booked: Mapping[str, int] | None, measured: bool
     ) -> list[Backend]:
-        """Return the backends that must leave these cards. Those that would be missed most stay."""
-        present = self._occupants_of(cards)
+        """Return the backends that must leave for a booking. The first of `present` stay."""
         if booked is None or not present:
             return present
         state = self._state
         # Where users have stated every size, they have allowed for other programs themselves.
         measured = measured or any(backend.placement.needs for backend in present)
         foreign = state.foreign_bytes if measured else {}
-        room = {c: state.card_sizes.get(c, -1) - foreign.get(c, 0) - booked[c] for c in cards}
-        room.update(dict.fromkeys(state.exclusive_cards.intersection(cards), -1))
+        room = {c: state.card_sizes.get(c, -1) - foreign.get(c, 0) - booked[c] for c in booked}
+        room.update(dict.fromkeys(state.exclusive_cards.intersection(booked), -1))
         victims = []
         for backend in present:
             its = backend.booked

@@ -88,7 +88,7 @@ class Plan:
     placement: Placement
     inspection_asked: bool = False
     inspected: bool = False
-    draining: bool = False
+    draining: Sequence[Backend] = ()  # its victims, once their time slices are over
     behind: str | None = None  # the first model that has reserved any of these cards before it
     is_blocked: bool = False  # it can do nothing until that model has been served
 

@@ -404,3 +404,26 @@ def test_a_pick_is_withdrawn_when_its_message_is_stopped_before_the_swap(tentati
     assert rig.release("message") == (["refuse pick: withdrawn"] if tentative else [])
     assert rig.prefetching == (set() if tentative else {"picked"})
     assert rig.release("stream") == ([] if tentative else ["evict busy: conflict"])
+
+
+def test_two_busy_models_on_a_shared_card_do_not_drain_in_turn():
+    rig = Rig(a=("0", {"vram": 12}), b=("0", {"vram": 12}), new=("0", {"vram": 12}))
+    rig.load("a"), rig.load("b"), rig.wait(100)
+    rig.request("a1", "a"), rig.request("b1", "b"), rig.request("b2", "b")
+    rig.request("r", "new")
+    assert rig.request("a2", "a") + rig.request("a3", "a") == []
+    assert rig.request("b3", "b") == ["grant b3"]
+    assert rig.release("a1") == ["evict a: conflict"]
+
+
+def test_a_model_keeps_its_time_slice_from_one_that_was_draining_its_predecessor():
+    rig = Rig(old="0", busy="1", wide="01", small="0")
+    rig.load("old", seconds=60), rig.wait(1000), rig.load("busy", seconds=60)
+    rig.request("long", "old"), rig.request("work", "busy")
+    rig.request("w", "wide")
+    rig.request("s", "small")  # it could load within busy's time slice, so old drains for it
+    rig.wait(300)
+    rig.release("long"), rig.release("work"), rig.stopped("old")
+    assert rig.stopped("busy") == ["launch wide on 01"]
+    assert rig.ready("wide", after=60) == ["grant w"]
+    assert rig.request("next step", "wide") == ["grant next step"]

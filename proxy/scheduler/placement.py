@@ -14,6 +14,7 @@ LEAVING_WEIGHT = 0.01  # one that is leaving anyway only has to be waited for
 RECENCY_HALF_LIFE = 10  # in reload times; a model that was just used counts as one more request
 LEAST_COST = 0.001  # keeps every eviction dearer than a free card
 RESERVATION_WEIGHT = 3  # a model that is ahead takes its load, and a time slice of at least two
+SWEPT_COST = 1e6  # a sweep's card is chosen only where the others would get the model refused
 BLOCKED_COST = 1e9  # a pinned or held card is chosen only where there is no other
 
 
@@ -159,48 +160,60 @@ class Planner:
         Trying every combination would take too long: there are 12,870 ways to take 8 of 16 cards.
         """
         state, count = self._state, len(spread.needs)
-        least, most = min(spread.needs), max(spread.needs)
-        cards = [c for c in spread.cards if least <= self._capacity(c) and c not in taken]
-        if len(cards) < count:
+        capacity = {card: self._capacity(card) for card in spread.cards if card not in taken}
+        if len(capacity) < count:
             return None
         booked = state.booking(spec, spread.on(spread.cards[:count]))
         share = None if booked is None else max(booked.values())
+        present = self._occupants_by_card(capacity)
         victims = {
-            card: self._victims(
-                self._occupants_of((card,)), None if share is None else {card: share}, measured=True
-            )
-            for card in cards
+            card: self._victims(there, None if share is None else {card: share}, measured=True)
+            for card, there in present.items()
         }
-        surcharge = {
-            card: BLOCKED_COST
-            if state.holds_against(spec.name, (card,)) or pinned_among(state, victims[card])
-            else self.reserved((card,)).seconds
-            for card in cards
+        surcharge = {card: self._surcharge(spec, card, victims[card]) for card in capacity}
+        # The cost of each victim that no chosen card evicts yet, and the number of its cards.
+        spared = {
+            victim: (self._eviction_cost(victim), len(victim.placement.cards))
+            for there in victims.values()
+            for victim in there
         }
-        # Among equal costs, spare the cards that written groups use, and fill a card that is
-        # already shared, so that whole cards stay free for larger models.
-        cards.sort(key=lambda card: (state.card_demand[card], self._unbooked(card)))
         chosen: list[str] = []
-        evicted: set[Backend] = set()
 
-        def added_cost(card: str) -> tuple[bool, float]:
-            # A victim on several cards frees the others too, so they split its cost.
-            wanted = count - len(chosen)
+        def preference(card: str) -> tuple[int, float]:
+            # Among equal costs, spare the cards that written groups use, and fill a card that is
+            # already shared, so that whole cards stay free for larger models.
+            used = sum(backend.booked[card] for backend in present[card] if backend.booked)
+            return state.card_demand[card], capacity[card] - used
+
+        def added_cost(card: str) -> float:
             cost = surcharge[card]
             for victim in victims[card]:
-                if victim not in evicted:
-                    cost += self._eviction_cost(victim) / min(wanted, len(victim.placement.cards))
-            return most > self._capacity(card), cost
+                if victim in spared:
+                    # A victim on several cards frees the others too, so they split its cost.
+                    whole, width = spared[victim]
+                    cost += whole / min(count - len(chosen), width)
+            return cost
 
-        while len(chosen) < count:
-            card = min(cards, key=added_cost)
+        cards = sorted(capacity, key=preference)
+        for need in sorted(spread.needs, reverse=True):  # the largest has the least choice
+            card = min((c for c in cards if need <= capacity[c]), key=added_cost, default=None)
+            if card is None:
+                return None
             cards.remove(card)
             chosen.append(card)
-            evicted.update(victims[card])
+            for victim in victims[card]:
+                spared.pop(victim, None)
         in_order = tuple(card for card in spread.cards if card in chosen)
         return self.option(spec, spread.on(in_order)) or self.option(
             spec, spread.on(self._matched_by_size(in_order, spread.needs))
         )
+
+    def _surcharge(self, spec: ModelSpec, card: str, victims: list[Backend]) -> float:
+        """Return what a card costs beyond its evictions."""
+        holds = self._state.holds_against(spec.name, (card,))
+        if pinned_among(self._state, victims) or not all(hold.is_sweep for hold in holds):
+            return BLOCKED_COST
+        return SWEPT_COST if holds else self.reserved((card,)).seconds
 
     def _matched_by_size(self, cards: Sequence[str], needs: Sequence[int]) -> tuple[str, ...]:
         """Return the cards in the order that gives the largest need the largest card."""
@@ -233,20 +246,29 @@ class Planner:
     def _occupants_of(self, cards: tuple[str, ...]) -> list[Backend]:
         """Return the backends on these cards, with those that would be missed most first."""
         if cards not in self._occupants:
-            self._occupants[cards] = sorted(
-                self._state.backends_on(cards),
-                key=lambda b: (is_pinned(self._state, b), self._eviction_cost(b)),
-                reverse=True,
-            )
+            self._occupants[cards] = self._dearest_first(self._state.backends_on(cards))
         return self._occupants[cards]
+
+    def _occupants_by_card(self, cards: Iterable[str]) -> dict[str, list[Backend]]:
+        """Return `_occupants_of` for each single card, from one look at the backends."""
+        found: dict[str, list[Backend]] = {card: [] for card in cards}
+        for backend in self._dearest_first(self._state.on_cards.values()):
+            its = backend.placement.cards
+            for card in found if ALL_CARDS in its or ALL_CARDS in found else its:
+                if card in found:
+                    found[card].append(backend)
+        return found
+
+    def _dearest_first(self, backends: Iterable[Backend]) -> list[Backend]:
+        return sorted(
+            backends,
+            key=lambda b: (is_pinned(self._state, b), self._eviction_cost(b)),
+            reverse=True,
+        )
 
     def _capacity(self, card: str) -> float:
         state = self._state
         return state.card_sizes.get(card, math.inf) - state.foreign_bytes.get(card, 0)
-
-    def _unbooked(self, card: str) -> float:
-        occupants = self._occupants_of((card,))
-        return self._capacity(card) - sum(b.booked[card] for b in occupants if b.booked)
 
     def _eviction_cost(self, backend: Backend) -> float:
         if backend not in self._costs:

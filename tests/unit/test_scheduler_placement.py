@@ -180,3 +180,19 @@ def test_a_prefill_group_yields_while_it_loads_and_is_the_first_victim():
     rig.request("p", "prefill")
     said = rig.request("r", "roamer", reason=Reason.MANUAL)
     assert said == ["evict prefill: abandoned", "refuse p: no_free_cards"]
+
+
+def test_a_small_need_takes_a_small_free_card_instead_of_a_large_one_that_is_taken():
+    rig = Rig()
+    rig.sizes = {"0": 24, "1": 24, "2": 12, "3": 4}
+    rig.configure(pin=("1", {"pinned": True}), big=auto((20, 10)))
+    rig.load("pin")
+    assert rig.request("r", "big") == ["launch big on 0+2"]
+
+
+def test_an_automatic_model_waits_for_a_sweep_where_the_other_cards_are_held():
+    rig = Rig(new=auto((5,)))
+    rig.hold("game", "012", "held")
+    rig.hold("sweep", "3")
+    assert rig.request("r", "new") == []
+    assert rig.release("sweep") == ["launch new on 3"]

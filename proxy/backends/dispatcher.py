@@ -22,7 +22,7 @@ from proxy.errors import NO_RETRY, ApiError, BackendError
 from proxy.gpu.sampler import Sampler
 from proxy.llama.devices import is_rpc
 from proxy.records import BackendInfo, BackendKind, Observers, Outcome, Priority, Reason
-from proxy.scheduler import commands, events
+from proxy.scheduler import commands, events, view
 from proxy.scheduler.commands import Refusal, Waited
 from proxy.scheduler.core import Scheduler
 from proxy.scheduler.specs import Policy
@@ -43,14 +43,14 @@ _REFUSALS = {
     Refusal.REMOVED: (404, "not_found_error", {}),
     Refusal.CLOSING: (503, "unavailable_error", {"Retry-After": "10"}),
 }
-MEASURING = "the memory that it needs is being measured"
+MEASURING = view.MEASURING
 
 
 @dataclass(eq=False)
 class Lease:
     """A request's place in the queue, and then its right to a backend. It must be released."""
 
-    ticket: int = 0  # 0 until the scheduler has been told of it
+    ticket: int
     backend: asyncio.Future[Backend] = field(default_factory=asyncio.Future)  # or an ApiError
     waited: Waited = field(default_factory=Waited)  # set when its wait is over
 
@@ -102,7 +102,8 @@ class Dispatcher:
         specs, sizes = self._memory.configure(), card_sizes_of(catalog)
         specs |= {spec.name: spec for spec in prefill_specs(catalog)}
         rpc_cards = frozenset(filter(is_rpc, catalog.cards))
-        self._submit(events.Configured(specs, sizes, policy, load_seconds, rpc_cards))
+        measured = frozenset(name for name, model in catalog.models.items() if model.is_measured)
+        self._submit(events.Configured(specs, sizes, policy, load_seconds, rpc_cards, measured))
 
     def choose(self, name: str | None) -> Target:
         """Return what a name stands for now: of a pool, the member that is cheapest to serve."""
@@ -129,23 +130,12 @@ class Dispatcher:
         needs_slot: bool = False,
         tentative: bool = False,
     ) -> Lease:
-        """Ask for a backend. A measured model that is not loaded is sized first."""
-        lease = Lease()
-
-        def enqueue(*_: object) -> None:
-            if not lease.backend.done():
-                lease.ticket = next(self._tickets)
-                self._waiting[lease.ticket] = lease
-                self._submit(
-                    events.Requested(
-                        lease.ticket, model, reason, conversation, priority, needs_slot, tentative
-                    )
-                )
-
-        if sizing := self._memory.size(model):
-            sizing.add_done_callback(enqueue)
-        else:
-            enqueue()
+        """Ask for a backend."""
+        ticket = next(self._tickets)
+        lease = self._waiting[ticket] = Lease(ticket)
+        self._submit(
+            events.Requested(ticket, model, reason, conversation, priority, needs_slot, tentative)
+        )
         return lease
 
     def release(self, lease: Lease) -> None:
@@ -175,13 +165,7 @@ class Dispatcher:
 
     def withdraw(self, model: str) -> None:
         """Call off a tentative load, unless a request waits for the model or its swap has begun."""
-        if (load := self._loads.get(model)) and not load.ticket:
-            self.release(load)
-        else:  # the scheduler does that when the last request for a model leaves the queue
-            ticket = next(self._tickets)
-            self._waiting[ticket] = lease = Lease(ticket)
-            self._submit(events.Requested(ticket, model, priority=Priority.LOW))
-            self.release(lease)
+        self._submit(events.Withdrawn(model))
 
     def unload(self, models: Sequence[Model]) -> list[str]:
         """Call off the models' loads, and stop their backends once their replies have ended.
@@ -227,10 +211,6 @@ class Dispatcher:
 
     def ticket_view(self, lease: Lease) -> TicketView | None:
         """Return what a lease waits for, or None if it does not wait."""
-        if not (lease.ticket or lease.backend.done()):
-            return TicketView("cards", Waited(), MEASURING)
-        if lease.ticket not in self._waiting:
-            return None
         return self._scheduler.ticket_view(lease.ticket, time.monotonic())
 
     def backend(self, backend_id: int) -> Backend:
@@ -273,6 +253,8 @@ class Dispatcher:
                     self._refuse(command)
                 case commands.GrantHold(ticket):
                     self._tasks.start(self._grant_hold(self._holds[ticket]))
+                case commands.Size(model):
+                    self._tasks.start(self._size(model))
                 case commands.Inspect(model, group):
                     self._end_inspection(model)
                     inspection = self._inspect(model_behind(model, self._catalog()), group)
@@ -307,6 +289,15 @@ class Dispatcher:
             hold.granted.set_result(None)
             self._observers.tell(lambda observer: observer.launched(hold.info, Reason.MANUAL))
             self._observers.tell(lambda observer: observer.loaded(hold.info, 0))
+
+    async def _size(self, model: str) -> None:
+        """Size a model, and again if a reload has overtaken that."""
+        sized_for = None
+        while sized_for is not self._catalog():
+            sized_for = self._catalog()
+            if sizing := self._memory.size(model):
+                await asyncio.wait([sizing])
+        self._submit(events.Sized(model))
 
     async def _inspect(self, model: Model, group: str) -> None:
         deployment = model.deployment(group)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from proxy.records import Priority, Reason
 from proxy.scheduler import explain, slots
-from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Wake
+from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Size, Wake
 from proxy.scheduler.placement import Option, Planner, pinned_among
 from proxy.scheduler.specs import ModelSpec, Placement
 from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, failure_key, uses_cards
@@ -109,6 +109,11 @@ class Assignment:
     def _make_room(self, spec: ModelSpec) -> None:
         """Move a model that has no usable backend one step towards a launch."""
         state, name, planner = self._state, spec.name, self._planner
+        if state.awaits_sizing(name):
+            if name not in state.sizing:
+                state.sizing.add(name)
+                state.commands.append(Size(name))
+            return
         # Its old backend has to stop first, which also saves the conversations for the new one.
         must_stop_first = len(state.backends_of(name)) >= spec.replicas
         if spec.opportunistic:

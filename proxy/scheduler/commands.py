@@ -57,6 +57,13 @@ class Refuse:
 
 
 @dataclass(slots=True)
+class Size:
+    """Bring a measured model's needs up to date with the latest configuration, and send Sized."""
+
+    model: str
+
+
+@dataclass(slots=True)
 class Inspect:
     """Check that the model could start, before anything is evicted for it, and send Inspected."""
 
@@ -97,4 +104,4 @@ class Wake:
     at: float
 
 
-Command = Grant | GrantHold | Refuse | Inspect | PlanEnded | Launch | Evict | Wake
+Command = Grant | GrantHold | Refuse | Size | Inspect | PlanEnded | Launch | Evict | Wake

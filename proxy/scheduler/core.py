@@ -100,6 +100,12 @@ class Scheduler:
                 self._failed(state.backends[backend], event)
             case events.Stopped(backend) if backend in state.backends:
                 self._stopped(state.backends[backend])
+            case events.Withdrawn(model):
+                self._withdraw_tentative(model)
+            case events.Sized(model):
+                state.sizing.discard(model)
+                if model in state.queues:
+                    state.queues[model].is_sized = True
             case events.Inspected():
                 self._inspected(event)
             case events.HoldRequested():
@@ -174,10 +180,9 @@ class Scheduler:
         """End a model's tentative loads once no client waits, unless the swap has begun."""
         state = self._state
         queue, plan = state.queues.get(model), state.plans.get(model)
-        if queue is None or queue.requests or plan is None:
+        if queue is None or queue.requests or state.usable_backends(model):
             return
-        backends = state.backends_on(plan.placement.cards)
-        if plan.draining and any(backend.phase is Phase.STOPPING for backend in backends):
+        if plan and any(victim.phase is Phase.STOPPING for victim in plan.draining):
             return
         for ticket in queue.tickets():
             if ticket.tentative:
@@ -293,7 +298,7 @@ class Scheduler:
     def _configured(self, event: events.Configured) -> None:
         state = self._state
         state.card_sizes, state.policy = event.card_sizes, event.policy
-        state.exclusive_cards = event.exclusive_cards
+        state.exclusive_cards, state.measured = event.exclusive_cards, event.measured
         state.card_demand = Counter(
             card for spec in event.models.values() for p in spec.placements for card in p.cards
         )
@@ -303,6 +308,8 @@ class Scheduler:
             for backend in state.backends_of(name):
                 self._retire_for_reload(backend)
         for name, spec in event.models.items():
+            if name in state.queues and spec != state.models[name]:
+                state.queues[name].is_sized = False
             self._set_model(spec)
             if state.histories[name].load_seconds is None and name in event.load_seconds:
                 state.set_load_seconds(spec, event.load_seconds[name])

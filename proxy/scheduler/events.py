@@ -16,6 +16,7 @@ class Configured:
     policy: Policy = field(default_factory=Policy)
     load_seconds: Mapping[str, float] = field(default_factory=dict)  # from earlier runs
     exclusive_cards: frozenset[str] = frozenset()  # never shared: an RPC card has one client
+    measured: frozenset[str] = frozenset()  # the models that are sized before they are placed
 
 
 @dataclass(slots=True)
@@ -62,6 +63,20 @@ class Released:
     """A request or a hold is over, whether it was still waiting or had been granted."""
 
     ticket: int
+
+
+@dataclass(slots=True)
+class Withdrawn:
+    """The request that the model's tentative loads prepare for will not be sent."""
+
+    model: str
+
+
+@dataclass(slots=True)
+class Sized:
+    """The answer to Size. Any ModelChanged or ForeignMemory that it led to has been sent."""
+
+    model: str
 
 
 @dataclass(slots=True)
@@ -126,6 +141,8 @@ Event = (
     | Requested
     | HoldRequested
     | Released
+    | Withdrawn
+    | Sized
     | Inspected
     | Ready
     | Failed

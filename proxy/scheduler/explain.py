@@ -9,6 +9,7 @@ from proxy.scheduler.specs import ModelSpec
 from proxy.scheduler.state import Backend, Hold, Plan, State, uses_cards
 from proxy.scheduler.timeslice import is_busy, yields_at
 from proxy.scheduler.view import (
+    MEASURING,
     BackendView,
     Forecast,
     HoldView,
@@ -180,7 +181,7 @@ def _cause(state: State, planner: Planner, model: str) -> tuple[tuple[str, ...],
         )
     if own:
         return (), f"{_joined(map(_still_there, own))}, and then loads again"
-    return (), "its cards are being chosen"
+    return (), MEASURING if state.awaits_sizing(model) else "its cards are being chosen"
 
 
 def _cause_of_plan(

@@ -59,6 +59,7 @@ class Queue:
         self.phase = phase
         self.requests = 0  # tickets of clients
         self.loads_by_hand = 0
+        self.is_sized = False  # a measured model has been sized for these tickets
         self._lanes: dict[tuple[Priority, bool], _Lane] = {}  # none is empty
         self._phase_since = now
         self._clock = Waited()  # up to the start of this phase

@@ -137,6 +137,7 @@ class State:
         self.models: dict[str, ModelSpec] = {}
         self.histories: dict[str, History] = {}  # has exactly the keys of `models`
         self.always_loaded: set[str] = set()
+        self.measured: frozenset[str] = frozenset()
         self.policy = Policy()
         self.card_sizes: Mapping[str, int] = {}
         self.exclusive_cards: frozenset[str] = frozenset()
@@ -153,6 +154,7 @@ class State:
         self.waiting: dict[int, Ticket] = {}  # the tickets of all queues
         self.waiting_requests = 0
         self.leases: dict[int, tuple[Ticket, Backend]] = {}
+        self.sizing: set[str] = set()  # the models whose Size has not been answered
         self.plans: dict[str, Plan] = {}
 
         self.wake_at = math.inf  # of the latest Wake
@@ -180,6 +182,10 @@ class State:
     def holds_against(self, model: str, cards: Sequence[str]) -> list[Hold]:
         """Return the holds that keep this model off these cards."""
         return [hold for hold in self.holds_on(cards) if model not in hold.lets_pass]
+
+    def awaits_sizing(self, model: str) -> bool:
+        """Return whether a model that has a queue cannot be placed yet."""
+        return model in self.measured and not self.queues[model].is_sized
 
     def booking(self, spec: ModelSpec, placement: Placement) -> Mapping[str, int] | None:
         """Return the bytes that a backend would get of each card, or None for the cards whole."""

@@ -8,6 +8,7 @@ from typing import Literal
 from proxy.scheduler.commands import Waited
 
 WaitPhase = Literal["cards", "load", "slot"]
+MEASURING = "the memory that it needs is being measured"
 
 
 class Phase(StrEnum):

@@ -40,7 +40,7 @@ class Rig:
         self.waited = {}
         self.prefetching = set()
         self.sizes = dict.fromkeys(CARDS, card_size)
-        self.exclusive = frozenset()
+        self.exclusive = self.measured = frozenset()
         self._policy = policy or Policy()
         self._slots = slots
         self._tickets = {}
@@ -53,7 +53,9 @@ class Rig:
             name: spec(name, m) if isinstance(m, str) else spec(name, m[0], **m[1])
             for name, m in models.items()
         }
-        return self.send(events.Configured(specs, self.sizes, self._policy, {}, self.exclusive))
+        return self.send(
+            events.Configured(specs, self.sizes, self._policy, {}, self.exclusive, self.measured)
+        )
 
     def request(
         self,
@@ -127,6 +129,8 @@ class Rig:
                     said.append(f"launch {model} on {group}")
                 case commands.Evict(backend, reason):
                     said.append(f"evict {self._backends[backend][0]}: {reason}")
+                case commands.Size(model):
+                    said.append(f"size {model}")
                 case commands.Inspect(model, group):
                     self.prefetching.add(model)
                     missing = {model, f"{model}@{group}"} & self.broken

@@ -79,7 +79,9 @@ class World:
         self.at(0, self.configuration(random_models(self.rng, faults)))
 
     def configuration(self, models):
-        return events.Configured(models, dict.fromkeys(CARDS, CARD_SIZE), self.policy)
+        measured = frozenset(name for name, model in models.items() if model.spreads)
+        sizes = dict.fromkeys(CARDS, CARD_SIZE)
+        return events.Configured(models, sizes, self.policy, measured=measured)
 
     def at(self, delay, event):
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), event))
@@ -173,6 +175,8 @@ class World:
             case commands.Refuse(ticket, refusal, _, waited):
                 assert self.faults, f"refused ({refusal}) though nothing went wrong"
                 self.answered(ticket, waited)
+            case commands.Size(model):
+                self.after("stop", events.Sized(model))
             case commands.Inspect(model, group):
                 assert model not in self.prefetching
                 self.prefetching.add(model)

@@ -2,7 +2,7 @@
 
 from proxy.records import Priority, Reason
 from proxy.scheduler import events
-from proxy.scheduler.specs import can_coexist
+from proxy.scheduler.specs import Policy, can_coexist
 from tests.support.rig import Rig, spec
 
 
@@ -196,3 +196,39 @@ def test_an_automatic_model_waits_for_a_sweep_where_the_other_cards_are_held():
     rig.hold("sweep", "3")
     assert rig.request("r", "new") == []
     assert rig.release("sweep") == ["launch new on 3"]
+
+
+def test_a_request_that_waits_for_a_measurement_is_in_the_queue_like_any_other():
+    rig = Rig(Policy(queue_timeout=100, max_waiting=1))
+    rig.measured = frozenset({"a", "b"})
+    rig.configure(a=auto((0,) * 4), b=auto((0,) * 4))
+    assert rig.request("r", "a") == ["size a"]
+    assert rig.request("s", "b") == ["refuse s: queue_full"]
+    assert rig.wait(101) == ["refuse r: deadline"]
+    assert "being measured" in rig.messages["r"]
+    assert rig.request("t", "a") == []
+    assert rig.send(events.ModelChanged(spec("a", "auto", needs=[(5,)]))) == []
+    assert rig.send(events.Sized("a")) == ["launch a on 0"]
+
+
+def test_a_waiting_model_whose_command_changes_is_measured_again_before_it_evicts():
+    rig = Rig()
+    rig.measured = frozenset({"a"})
+    rig.configure(a=auto((5,)), other="3")
+    rig.load("other")
+    rig.request("r", "a")
+    assert rig.send(events.Sized("a")) == ["launch a on 0"]
+    unsized = auto((0,) * 4, shares=False, revision=2)
+    assert rig.configure(a=unsized, other="3") == ["size a", "evict a: reload"]
+    assert rig.stopped("a") == []
+    rig.send(events.ModelChanged(spec("a", "auto", needs=[(6,)], revision=2)))
+    assert rig.send(events.Sized("a")) == ["launch a on 0"]
+
+
+def test_a_pick_is_withdrawn_during_its_measurement_but_a_load_by_hand_is_not():
+    rig = Rig()
+    rig.measured = frozenset({"a"})
+    rig.configure(a=auto((5,)))
+    rig.request("pick", "a", reason=Reason.MANUAL, tentative=True)
+    rig.request("by hand", "a", reason=Reason.MANUAL)
+    assert rig.send(events.Withdrawn("a")) == ["refuse pick: withdrawn"]

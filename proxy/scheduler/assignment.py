@@ -103,7 +103,7 @@ class Assignment:
             for option in self._planner.free_options(spec):
                 failure = self._failure(spec, option)
                 if not failure or state.now > failure.at + MAX_BACKOFF_SECONDS:
-                    return self._launch(spec, option.placement, Reason.REPLICA)
+                    return self._take(spec, option, Reason.REPLICA)
         return None
 
     def _make_room(self, spec: ModelSpec) -> None:
@@ -283,7 +283,10 @@ class Assignment:
         """Launch the `preload: always` models whose cards are free, and that nobody else wants."""
         state = self._state
         state.next_preload = math.inf
-        for name in () if state.closing else sorted(state.always_loaded):
+        loading = (b for b in state.on_cards.values() if b.phase is Phase.LOADING)
+        if state.closing or any(backend.spec.name in state.queues for backend in loading):
+            return  # a load that somebody waits for has the disk to itself
+        for name in sorted(state.always_loaded, key=lambda n: (not state.models[n].pinned, n)):
             if state.backends_of(name) or state.histories[name].unloaded_by_hand:
                 continue
             spec = state.models[name]
@@ -291,13 +294,19 @@ class Assignment:
                 failure = self._failure(spec, option)
                 backoff = min(_backoff(failure.count + 1), MAX_BACKOFF_SECONDS) if failure else 0
                 if not failure or failure.at + backoff <= state.now:
-                    self._launch(spec, option.placement, Reason.PRELOAD)
+                    self._take(spec, option, Reason.PRELOAD)
                     break
                 state.next_preload = min(state.next_preload, failure.at + backoff)
 
     def _failure(self, spec: ModelSpec, option: Option) -> Failure | None:
         failures = self._state.histories[spec.name].failures
         return failures.get(failure_key(spec, option.placement.group))
+
+    def _take(self, spec: ModelSpec, free: Option, reason: Reason) -> Backend | None:
+        """Launch on one of the `free_options`, or clear it for a later pass."""
+        for victim in free.victims:
+            self._drain(victim, spec.name)
+        return None if free.victims else self._launch(spec, free.placement, reason)
 
     def _launch(self, spec: ModelSpec, placement: Placement, reason: Reason) -> Backend:
         self._planner.note_launch()

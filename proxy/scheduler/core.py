@@ -231,6 +231,7 @@ class Scheduler:
         backend.slots = slot_count or math.inf
         state.start_ttl(backend)
         state.update_wait_phase(spec.name)
+        state.schedule_preload()
         # Those who waited for the load are served before anyone can drain the backend.
         servers = [backend] if backend.retiring else state.usable_backends(spec.name)
         slots.deal(state, spec.name, servers)

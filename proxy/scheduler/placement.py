@@ -134,12 +134,17 @@ class Planner:
         return min(possible, key=lambda o: (bool(o.holds), self.cost(o)), default=None)
 
     def free_options(self, spec: ModelSpec) -> list[Option]:
-        """Return the options that evict nothing, and that no plan or hold wants."""
-        return [
+        """Return the options that no plan or hold wants, and that evict nothing.
+
+        Those that evict only opportunistic models follow, unless this one is opportunistic too.
+        """
+        unwanted = [
             option
             for option in self.options(spec)
-            if not (option.victims or option.holds or self.reserved(option.placement.cards).plans)
+            if not (option.holds or self.reserved(option.placement.cards).plans)
+            and all(v.spec.opportunistic and not spec.opportunistic for v in option.victims)
         ]
+        return sorted(unwanted, key=lambda option: bool(option.victims))
 
     def _automatic_options(self, spec: ModelSpec, taken: Sequence[str]) -> list[Option]:
         """Return the best placement of each spread, for the fewest cards that can be had."""
@@ -292,6 +297,8 @@ def _eviction_cost(state: State, backend: Backend) -> float:
     if backend.spec.opportunistic:
         return LEAST_COST
     name = backend.spec.name
+    if backend.is_filler and name not in state.queues:
+        return 2 * LEAST_COST  # a prefill group goes before a `preload: always` model
     reload = max(state.load_seconds(name), LEAST_COST)
     if backend.is_leaving:
         return reload * (LEAVING_WEIGHT + backend.leases)

@@ -56,6 +56,12 @@ class Backend:
         return self.phase is Phase.STOPPING or self.retiring is not None
 
     @property
+    def is_filler(self) -> bool:
+        """Whether it only uses cards that would be free otherwise, and so must delay nobody."""
+        is_used = self.has_replied or self.awaits_first_request or self.leases
+        return self.spec.opportunistic or (self.spec.always_loaded and not is_used)
+
+    @property
     def is_usable(self) -> bool:
         """Whether it takes new requests, or will once it has loaded."""
         return not self.is_leaving and self.draining_for is None

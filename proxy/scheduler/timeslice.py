@@ -50,9 +50,8 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
         return -math.inf
     if victim.phase is Phase.LOADING:
         return math.inf if name in state.queues else -math.inf
-    is_unused = not (victim.has_replied or victim.awaits_first_request or is_busy(state, victim))
-    if victim.is_leaving or (victim.spec.always_loaded and is_unused):
-        return -math.inf  # a `preload: always` model that nobody has used must delay no request
+    if victim.is_leaving or (victim.is_filler and not is_busy(state, victim)):
+        return -math.inf
     cost = swap_cost(state, name, incoming)
     if queue.priority(state.policy, state.now) is Priority.LOW:
         quiet_at = (

@@ -232,3 +232,37 @@ def test_a_pick_is_withdrawn_during_its_measurement_but_a_load_by_hand_is_not():
     rig.request("pick", "a", reason=Reason.MANUAL, tentative=True)
     rig.request("by hand", "a", reason=Reason.MANUAL)
     assert rig.send(events.Withdrawn("a")) == ["refuse pick: withdrawn"]
+
+
+def test_an_unused_always_loaded_model_costs_no_other_model_its_cards():
+    rig = Rig(favourite=always("0"), busy="1", roamer="0 1")
+    rig.ready("favourite", after=90)
+    rig.load("busy", seconds=3)
+    rig.request("long", "busy")
+    assert rig.request("r", "roamer") == ["evict favourite: conflict"]
+
+
+def test_an_always_loaded_model_leaves_the_disk_to_a_load_that_is_waited_for():
+    rig = Rig(favourite=always("1"), wide="01", small="0")
+    rig.ready("favourite")
+    rig.request("w", "wide"), rig.stopped("favourite"), rig.ready("wide"), rig.release("w")
+    rig.request("s", "small")
+    assert rig.stopped("wide") + rig.wait(60) == ["launch small on 0"]
+    assert rig.ready("small") + rig.wait(3) == ["grant s", "launch favourite on 1"]
+
+
+def test_of_two_always_loaded_models_the_pinned_one_gets_the_card():
+    assert Rig(a=always("0"), b=always("0", pinned=True)).configured == ["launch b on 0"]
+
+
+def test_a_prefill_group_yields_to_a_replica_and_to_an_always_loaded_model():
+    models = {"prefill": ("1", {"opportunistic": True}), "agent": ("0 1", {"replicas": 2})}
+    rig = Rig(slots=1, **models)
+    rig.load("prefill"), rig.load("agent"), rig.request("a", "agent")
+    assert rig.request("b", "agent") == ["evict prefill: conflict"]
+    assert rig.stopped("prefill") == ["launch agent on 1"]
+
+    rig = Rig(**models)
+    rig.load("prefill")
+    assert rig.configure(**models, favourite=always("1")) == ["evict prefill: conflict"]
+    assert rig.stopped("prefill") + rig.wait(3) == ["launch favourite on 1"]

@@ -120,6 +120,7 @@ class Dispatcher:
         if await self._stamps(model) not in (before, None):
             self._stamps_at_failure.pop(model.name, None)
             self._submit(events.FailuresCleared(model.name))
+            self._submit(events.FailuresCleared(prefill_name(model)))
 
     def lease(
         self,

@@ -59,11 +59,11 @@ class HandOvers(Observer):
         self._handed_over.clear()
 
     def would_pay(self, model: Model, turn: Turn, load_seconds: float) -> bool:
-        """Return whether to hand a turn over. Until both speeds are known, that is tried."""
+        """Return whether to hand a turn over. A speed that is not known yet counts in favour."""
         if model.prefill is None or (tokens := turn.uncached_tokens()) < model.prefill.min_tokens:
             return False
-        own, there = self._own.get(model.name), self._handed_over.get(model.name)
-        return own is None or there is None or load_seconds + tokens * there < tokens * own
+        own, there = self._own.get(model.name), self._handed_over.get(model.name, 0)
+        return own is None or load_seconds + tokens * there < tokens * own
 
     async def prefill_on(self, backend: Backend, turn: Turn, work: Work) -> None:
         """Prefill and store a turn, unless the backend fails or has to give up its cards first."""

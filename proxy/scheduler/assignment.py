@@ -15,6 +15,7 @@ from proxy.scheduler.view import Phase
 BACKOFF_FACTOR = 4  # the back-offs after failed loads are 1 s, 4 s, 16 s and so on
 MAX_BACKOFF_SECONDS = 300
 MAX_BACKOFF_ON_FREE_CARDS_SECONDS = 8  # where another try evicts nobody, it does little harm
+OPPORTUNISTIC_BACKOFF_SECONDS = 60  # in place of the first 1 s, and with no limit
 
 # A pass takes time in proportion to the waiting models. With more than a few of them, events
 # that come close together share one pass, so that passes take a bounded share of the CPU.
@@ -267,7 +268,7 @@ class Assignment:
         state, name = self._state, spec.name
         if not state.histories[name].failures:
             return options
-        retry_at = [_retry_at(self._failure(spec, option), option) for option in options]
+        retry_at = [_retry_at(spec, self._failure(spec, option), option) for option in options]
         soonest = min(retry_at)
         failure = self._failure(spec, options[retry_at.index(soonest)])
         while name in state.queues:
@@ -345,8 +346,10 @@ def _refusals(holds: Iterable[Hold]) -> list[str]:
     return [hold.refusal for hold in holds if hold.refusal is not None]
 
 
-def _retry_at(failure: Failure | None, option: Option) -> float:
+def _retry_at(spec: ModelSpec, failure: Failure | None, option: Option) -> float:
     """Return the time up to which arriving requests get the failure instead of another try."""
+    if failure and spec.opportunistic:  # a try delays a request that can do without it
+        return failure.at + OPPORTUNISTIC_BACKOFF_SECONDS * _backoff(failure.count)
     if failure is None or (failure.loaded and (failure.count == 1 or not option.victims)):
         return -math.inf
     most = MAX_BACKOFF_SECONDS if option.victims else MAX_BACKOFF_ON_FREE_CARDS_SECONDS

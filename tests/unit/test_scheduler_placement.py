@@ -266,3 +266,12 @@ def test_a_prefill_group_yields_to_a_replica_and_to_an_always_loaded_model():
     rig.load("prefill")
     assert rig.configure(**models, favourite=always("1")) == ["evict prefill: conflict"]
     assert rig.stopped("prefill") + rig.wait(3) == ["launch favourite on 1"]
+
+
+def test_a_broken_prefill_group_is_tried_ever_more_rarely():
+    rig = Rig(prefill=("1", {"opportunistic": True}))
+    for pause in (60, 240, 960):
+        assert rig.request("p", "prefill") == ["launch prefill on 1"]
+        rig.fail("prefill"), rig.stopped("prefill"), rig.wait(pause - 1)
+        assert rig.request("q", "prefill") == ["refuse q: load_failed"]
+        rig.wait(2)

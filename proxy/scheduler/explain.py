@@ -196,7 +196,7 @@ def _cause_of_plan(
         return (), "it is about to load"
     names = _names(option.victims)
     causes = _joined(_why_it_stays(state, victim, model, plan) for victim in option.victims)
-    return names, causes or f"{', '.join(names)} must stop first"
+    return names, causes or "its files are being checked"
 
 
 def _why_it_stays(state: State, victim: Backend, model: str, plan: Plan) -> str:

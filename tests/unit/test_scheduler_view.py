@@ -92,3 +92,10 @@ def test_the_likeliest_next_model_is_the_usual_successor_or_else_the_latest_used
         loaded = model
         guesses += (rig.scheduler.view(rig.now).likeliest_next or "-")[0]
     assert guesses == "-ababb"  # at the end c was used later, but b has always followed a
+
+
+def test_a_slow_inspection_is_not_blamed_on_the_victim():
+    rig = Rig(a="0", b="0")
+    rig.load("a")
+    rig.scheduler.handle(events.Requested(99, "b"), rig.now)
+    assert rig.model("b").wait.cause == "its files are being checked"

@@ -87,6 +87,7 @@ class Dispatcher:
         self._loads: dict[str, Lease] = {}  # those that no request waits for, by model
         self._backends: dict[int, Backend] = {}
         self._running: dict[int, asyncio.Task[None]] = {}  # by backend, until it is evicted
+        self._loading: set[int] = set()  # the backends that are starting
         self._inspections: dict[str, asyncio.Task[None]] = {}
         self._stamps_at_failure: dict[str, Hashable] = {}
         self._stamping = SingleFlight[Hashable]()
@@ -308,7 +309,7 @@ class Dispatcher:
             problem = _unexpected(model, error)
         self._submit(events.Inspected(model.name, group, problem))
         if problem is None:
-            await prefetch(deployment)
+            await prefetch(deployment, lambda: bool(self._loading))
 
     def _end_inspection(self, model: str) -> None:
         if inspection := self._inspections.pop(model, None):
@@ -330,7 +331,11 @@ class Dispatcher:
         model, began = backend.model, time.monotonic()
         try:
             await self._memory.wait_for_cards(backend.info.cards)
-            await backend.start()
+            self._loading.add(backend.info.id)
+            try:
+                await backend.start()
+            finally:
+                self._loading.remove(backend.info.id)
             seconds = time.monotonic() - began
             self._observers.tell(lambda observer: observer.loaded(backend.info, seconds))
             self._submit(events.Ready(backend.info.id, backend.slots))

@@ -13,20 +13,31 @@ from proxy.process import procfs
 from proxy.scheduler.view import Phase, View
 
 _IDLE_SECONDS = 5
+_LOAD_POLL_SECONDS = 0.1
 _PIECE = 32 << 20
 _MEMORY_LEFT_ALONE = 1 << 30
 
 
-async def prefetch(deployment: Deployment) -> None:
-    """Read as much as fits in free memory. Cancel it when a load begins, or the disk would seek."""
+async def prefetch(deployment: Deployment, is_loading: Callable[[], bool] = lambda: False) -> None:
+    """Read as much as fits in free memory. Cancel it when the model's own load begins.
+
+    It pauses while another model `is_loading`, whose clients would get only half of the disk.
+    """
     if not deployment.is_llama or uses_direct_io(line := deployment.command_line()):
         return
     with contextlib.suppress(OSError):
-        budget = _spare_memory()
+        total = 0
         for path in line.weight_files():
             offset = 0
-            while budget > _PIECE and (count := await in_thread(_read_piece, path, offset)):
-                offset, budget = offset + count, budget - count
+            while True:
+                while is_loading():
+                    await asyncio.sleep(_LOAD_POLL_SECONDS)
+                # A load may have used up memory meanwhile. What has been read counts as spare.
+                if total + _PIECE >= _spare_memory():
+                    return
+                if not (count := await in_thread(_read_piece, path, offset)):
+                    break
+                offset, total = offset + count, total + count
 
 
 def _read_piece(path: Path, offset: int) -> int:

@@ -28,6 +28,27 @@ async def test_reading_ahead_ends_with_the_free_memory(huge, monkeypatch):
     assert 0.9 * GIB < offsets[-1] < GIB
 
 
+async def test_reading_ahead_pauses_during_a_load(huge, monkeypatch):
+    offsets, loads = [], []
+
+    def read_piece(_, at):
+        offsets.append(at)
+        if len(offsets) == 2:
+            loads.append("another model")
+        return 32 << 20
+
+    monkeypatch.setattr(prefetch, "_spare_memory", lambda: GIB // 4)
+    monkeypatch.setattr(prefetch, "_read_piece", read_piece)
+    reading = asyncio.create_task(prefetch.prefetch(huge, lambda: bool(loads)))
+    await asyncio.wait([reading], timeout=0.05)
+    assert len(offsets) <= 2
+    while not loads:
+        await asyncio.sleep(0)
+    loads.clear()
+    await reading
+    assert len(offsets) == 7
+
+
 async def test_the_likeliest_next_model_is_read_once_and_only_while_the_box_is_idle(monkeypatch):
     rig, read = Rig(a="0", b="0"), []
     rig.request("earlier", "a"), rig.ready("a"), rig.release("earlier"), rig.wait(500)

@@ -69,6 +69,9 @@ class Assignment:
             self._grant_tickets(state.models[model])
             if model in state.queues:
                 self._wake(state.queues[model].deadline(state.policy))
+            elif any(backend.phase is Phase.LOADING for backend in state.backends_of(model)):
+                # Nobody waits for this replica any more, so the next pass may abort it.
+                self._wake(state.now + PASS_INTERVAL_PER_MODEL)
         for hold in state.holds.values():
             if not hold.granted and not explain.ahead_of(state, hold):
                 hold.granted = True

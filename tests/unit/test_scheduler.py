@@ -427,3 +427,12 @@ def test_a_model_keeps_its_time_slice_from_one_that_was_draining_its_predecessor
     assert rig.stopped("busy") == ["launch wide on 01"]
     assert rig.ready("wide", after=60) == ["grant w"]
     assert rig.request("next step", "wide") == ["grant next step"]
+
+
+def test_a_loading_replica_gives_way_once_the_first_backend_has_taken_its_requests():
+    rig = Rig(slots=1, agent=("0 1", {"replicas": 2}), other="1")
+    rig.load("agent")
+    rig.request("a", "agent")
+    assert rig.request("b", "agent") == ["launch agent on 1"]
+    assert rig.request("r", "other") == []
+    assert rig.release("a") + rig.wait(1) == ["grant b on 0", "evict agent: abandoned"]

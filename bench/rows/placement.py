@@ -6,7 +6,8 @@ ranks. We have `groups: auto`. The router evicts by measured memory and spreads 
 cards, so it can use their sum. `no proxy` runs one model at a time. llama-swap knows no sizes.
 
 The time is the pure scheduler's, with 48 models that take 1 to 16 of 16 cards. It is the slowest
-step between a request and its grant, at the 99th percentile of 500 requests.
+step between a request and its grant, at the 99th percentile of 500 requests. It is CPU time: the
+scheduler never waits, so on a busy machine the clock would show other programs' time slices.
 """
 
 import time
@@ -68,9 +69,9 @@ def _placement_ms(rng: Random, requests: int) -> float:
         pending, steps = deque([events.Requested(ticket, rng.choice(list(specs)))]), []
         is_granted = False
         while pending:
-            began = time.perf_counter()
+            began = time.thread_time()
             issued = scheduler.handle(pending.popleft(), next(clock))
-            steps.append(time.perf_counter() - began)
+            steps.append(time.thread_time() - began)
             is_granted |= any(isinstance(command, commands.Grant) for command in issued)
             pending += filter(None, map(_answer, issued))
         if not is_granted:

@@ -53,10 +53,10 @@ def test_a_prefill_group_that_is_slower_or_broken_is_left_out(dealer, start):
 
     broken = box.model(HYBRID, groups=["main"], prefill={"groups": ["idle"], "min_tokens": 800})
     broken["prefill"]["args"] = "--lora /dev/null"
-    dealer.reload(box.config({"n": broken, "rival": box.model(HYBRID, groups=["idle"])}))
-    eventually(lambda: dealer.metric("dealer_backends") == 0)
-    Conversation(box, "n").send(prose(900))  # a new model, since no speed of it is known yet
-    assert "n failed to load" in dealer.log()
+    dealer.stop()  # so that no speed is known, and the group is tried
+    box.start({"m": broken, "rival": box.model(HYBRID, groups=["idle"])})
+    Conversation(box, "m").send(prose(900))
+    assert "m failed to load" in dealer.log()
 
 
 def test_a_forced_hold_on_the_prefill_cards_does_not_end_the_request(dealer, start):

@@ -14,7 +14,7 @@ from aiohttp import HttpVersion10, web
 
 from proxy.api.access import is_own_page
 from proxy.api.responses import data_event
-from proxy.api.routing import MESSAGES, RESPONSES, Call
+from proxy.api.routing import CHAT, MESSAGES, RESPONSES, Call
 from proxy.catalog.models import SLASH_SUBSTITUTE
 from proxy.config.schema import Timeouts
 from proxy.errors import ApiError
@@ -136,6 +136,22 @@ def opening_event(call: Call) -> bytes:
         return b""
     chunk = {"object": "chat.completion.chunk", "model": call.chat_page_name, "choices": []}
     return data_event(chunk)
+
+
+def shows_status_events(request: web.Request, call: Call) -> bool:
+    """Return whether this is a chat in Open WebUI, whose set-up sends an empty task with those."""
+    return call.streams and call.generates == CHAT and request.headers.get("X-Dealer-Task") == ""
+
+
+def status_event(description: str, is_over: bool = False) -> bytes:
+    """Return a line that Open WebUI shows above the answer, and hides again once it is over.
+
+    The empty choice is for users of Open WebUI's own API, who get this chunk as it is.
+    """
+    status = {"description": description, "done": is_over, "hidden": is_over}
+    choice = {"index": 0, "delta": {}, "finish_reason": None}
+    chunk = {"object": "chat.completion.chunk", "choices": [choice]}
+    return data_event(chunk | {"event": {"type": "status", "data": status}})
 
 
 def failure_events(call: Call, error: ApiError, user_agent: str) -> bytes:

@@ -7,9 +7,10 @@ from functools import partial
 
 from aiohttp import web
 
-from proxy.api import headers
+from proxy.api import compat, headers
 from proxy.api.access import KEY
 from proxy.api.bodies import BodyReader, parse_object
+from proxy.api.exchange import Exchange
 from proxy.api.relay import Relay
 from proxy.api.responses import Access, Route, json_response
 from proxy.api.routing import (
@@ -19,6 +20,7 @@ from proxy.api.routing import (
     plain_call,
     routed_call,
 )
+from proxy.api.wait_status import WaitStatusExchange
 from proxy.api.websocket import WebSocketExchange, is_websocket
 from proxy.backends.backend import Backend
 from proxy.backends.dispatcher import Dispatcher
@@ -90,7 +92,8 @@ class InferenceRoutes:
             call = make_call(request, body)
             call.sent_body = body
             del body  # a rewritten body must not be held twice while its request waits
-            return await self._relay.serve(request, call)
+            kind = WaitStatusExchange if compat.shows_status_events(request, call) else Exchange
+            return await self._relay.serve(request, call, kind)
         finally:
             self._bodies.release(size)
 

@@ -67,6 +67,26 @@ def test_open_webuis_marker_eject_and_admin_panel(dealer):
         assert "configuration file" in refusal["message"]
 
 
+def test_only_a_chat_of_open_webui_is_told_what_it_waits_for(dealer):
+    dealer.start({"models": {"a": {"cmd": dealer.standin("--x-slots 1", "ROCm0")}}})
+    busy = dealer.chat("a", stream=True, stall_after=1)
+    as_chat, overflow = {"X-Dealer-Task": ""}, {"status": 400, "error": {"message": "too long"}}
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(dealer.chat, "a", stream=True)
+        eventually(lambda: dealer.metric("dealer_queued_requests") == 1)
+        told = dealer.chat("a", stream=True, headers=as_chat)
+        refused = dealer.chat("a", stream=True, headers=as_chat, **overflow)
+        busy.close()
+    assert b'"event"' not in other.result().data
+    shown, hidden, *answer = told.data.split(b"\n\n")
+    status = {"description": "Waiting for a: its slots are busy with 1 reply"}
+    for event, is_over in [(shown, False), (hidden, True)]:
+        data = json.loads(event.removeprefix(b"data: "))["event"]["data"]
+        assert data == status | {"done": is_over, "hidden": is_over}
+    assert b"\n\n".join(answer) == other.result().data
+    assert b"too long" in refused.data
+
+
 def test_the_event_feed_tells_how_each_load_ends(dealer):
     models = {
         "a": {"cmd": dealer.standin(cards="ROCm0")},

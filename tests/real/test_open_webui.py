@@ -25,9 +25,17 @@ OFFLINE = {
 @pytest.fixture
 def webui(dealer, offline_env, llama_server, models):
     """The URL of an Open WebUI in front of two models that need the same card."""
-    command = f"{llama_server} -m {models}/tiny-long.gguf -c 16384 -t 1 --grammar "
+    gated = dealer.folder / "llama-server"  # a load (the run with --host) waits for the file $GO
+    gate = 'case "$*" in *--host*) until [ -e "$GO" ]; do sleep 0.1; done;; esac'
+    gated.write_text(f'#!/bin/sh\n{gate}\nexec {llama_server} "$@"\n')
+    gated.chmod(0o755)
+    command = f"{gated} -m {models}/tiny-long.gguf -c 16384 -t 1 --grammar "
     served = {
-        name: {"groups": ["only"], "cmd": command + shlex.quote(f'root ::= "{answer}"')}
+        name: {
+            "groups": ["only"],
+            "cmd": command + shlex.quote(f'root ::= "{answer}"'),
+            "env": {"GO": f"{dealer.folder}/{name}.go"},
+        }
         for name, answer in ANSWERS.items()
     }
     dealer.start({"api_keys": [KEY], "groups": {"only": {"cards": ["CPU0"]}}, "models": served})
@@ -81,7 +89,7 @@ def page(browser, webui):
         yield context.new_page()
 
 
-def test_chats_swap_the_models_and_eject_unloads(dealer, page):
+def test_chats_show_their_wait_and_swap_the_models_and_eject_unloads(dealer, page):
     def shown_as_loaded():
         listed = page.request.get("/api/models?refresh=true").json()["data"]
         return {model["id"] for model in listed if model.get("loaded")}
@@ -90,7 +98,10 @@ def test_chats_swap_the_models_and_eject_unloads(dealer, page):
         page.goto(f"/?model={name}")
         page.locator("#chat-input").fill("How many?")
         page.keyboard.press("Enter")
-        expect(page.locator("#response-content-container")).to_contain_text(answer, timeout=60_000)
+        expect(page.get_by_text(f"Waiting for {name}: it is loading")).to_be_visible(timeout=60_000)
+        (dealer.folder / f"{name}.go").touch()
+        expect(page.locator("#response-content-container")).to_have_text(answer, timeout=60_000)
+        expect(page.get_by_text("Waiting for")).to_have_count(0)
         # Besides the answer, it asks for a title, tags and follow-up questions.
         eventually(lambda name=name: dealer.metric("dealer_requests_total", model=name) == 4)
         assert dealer.loaded() == shown_as_loaded() == {name}

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -36,11 +38,23 @@ _JSON_ROUTES = (
     *("/tokenize", "/detokenize", "/apply-template", "/v1/systemone"),
     *("/v1/chat/completions/input_tokens", "/chat/completions/input_tokens"),
     *("/v1/responses/input_tokens", "/responses/input_tokens", "/v1/messages/count_tokens"),
-    *(r"/v1/images/{rest:[\w-]+}", r"/sdapi/v1/{rest:[\w-]+}"),
+    *("/v/chat/completions", "/v/completions", "/v/responses", "/v/messages"),
+    *("/v/messages/count_tokens", "/v/embeddings", "/v/rerank", "/v/reranking"),
+    *(r"/v1/images/{rest:[\w-]+}", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
 )
-_AUDIO_ROUTES = (r"/v1/audio/{rest:[\w-]+}", r"/audio/{rest:[\w-]+}", "/tts")
+_AUDIO_ROUTES = (
+    *(r"/v1/audio/{rest:[\w-]+}", r"/audio/{rest:[\w-]+}"),
+    *("/tts", "/audioapi/v1/tasks/run"),
+)
 # A GET of these goes to the model in its query, and only while that is loaded.
-_GET_ROUTES = ("/v1/audio/voices", r"/sdapi/v1/{rest:[\w-]+}", "/lora-adapters")
+_GET_ROUTES = (
+    *("/v1/audio/voices", "/lora-adapters"),
+    "/sdapi/v1/{list:loras|samplers|schedulers|sd-models|upscalers}",
+)
+# The other routes of an image server set its options, and show or stop anybody's picture.
+_OTHER_IMAGE_ROUTES = r"/sdapi/v1/{rest:[\w-]+}"
+# Vertex AI's route, whose body names any other routes of llama-server. It passes `overrides` by.
+_PREDICT = "/predict"
 # llama-server's routes that run shell commands, read files, or fetch any address for their caller.
 _TOOL_ROUTES = {"tools", "cors-proxy"}
 _SLOT_FILES = "slot files belong to the proxy, which saves and restores conversations by itself"
@@ -71,6 +85,10 @@ class InferenceRoutes:
             *(Route("GET", path, self.get_by_query, Access.USE) for path in _GET_ROUTES),
             Route("POST", "/v1/chat/completions/control", self._control, Access.USE),
             Route("GET", "/v1/realtime", self._realtime, Access.USE),
+            Route("POST", _OTHER_IMAGE_ROUTES, in_json),
+            Route("GET", _OTHER_IMAGE_ROUTES, self.get_by_query),
+            Route("POST", _PREDICT, in_json),
+            Route("POST", "/props", in_json),
             Route("GET", "/slots", self.get_by_query),
             Route("POST", "/slots/{slot}", _refuse_slot_files),
             Route("POST", "/lora-adapters", self._post_by_query),
@@ -90,6 +108,8 @@ class InferenceRoutes:
         size = len(body)
         try:
             call = make_call(request, body)
+            if call.route == _PREDICT:
+                _check_predict(call.fields or {})
             call.sent_body = body
             del body  # a rewritten body must not be held twice while its request waits
             kind = WaitStatusExchange if compat.shows_status_events(request, call) else Exchange
@@ -140,7 +160,7 @@ class InferenceRoutes:
 
         def make_call(request: web.Request, body: bytes) -> Call:
             fields = None
-            if route in GENERATING_ROUTES:
+            if route in GENERATING_ROUTES or route == _PREDICT:
                 with contextlib.suppress(ApiError):  # the backend's own answer to that is passed on
                     fields = parse_object(body)
             return plain_call(request, target, route, body, fields is not None, fields)
@@ -204,6 +224,14 @@ def _check_upstream_path(request: web.Request, segments: list[str]) -> None:
     # A url or another engine may be a llama-server too.
     if words & _TOOL_ROUTES and KEY not in request:
         raise forbidden("a model's tools can be reached only with a key; set api_keys")
+
+
+def _check_predict(fields: dict[str, Any]) -> None:
+    instances = fields.get("instances")
+    for instance in instances if isinstance(instances, list) else ():
+        route = instance.get("@requestFormat") if isinstance(instance, dict) else None
+        if re.search("tools|cors|slots", str(route)):
+            raise forbidden("/predict leads neither to a model's tools nor to its slots")
 
 
 async def _refuse_slot_files(request: web.Request) -> web.Response:

@@ -34,6 +34,8 @@ GENERATING_ROUTES = {
 
 Choose = Callable[[str | None], Target]
 
+# As in llama-swap, these prefixes only lead to the proxy, and the backend gets the rest.
+_ROUTING_PREFIX = re.compile(r"^/(?:v|audioapi)(?=/)")
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 _MODEL_PART = (
     rb"\r\n(?:[^\r\n]+\r\n){0,8}?"  # other headers of the part
@@ -67,11 +69,12 @@ class Call:
 def routed_call(request: web.Request, body: bytes, choose: Choose, answers_in_json: bool) -> Call:
     """Return the call for a request that names its model in its body or its query."""
     content_type = request.headers.get("Content-Type", "")
+    route = _ROUTING_PREFIX.sub("", request.path)
     if content_type.lower().startswith("multipart/form-data"):
-        if request.path in GENERATING_ROUTES:  # a form would get past the slots and `overrides`
+        if route in GENERATING_ROUTES:  # a form would get past the slots and `overrides`
             raise bad_request(f"{request.path} takes JSON, not a form")
         target, body = _route_form(content_type, body, request.query.get("model"), choose)
-        return plain_call(request, target, request.path, body, answers_in_json)
+        return plain_call(request, target, route, body, answers_in_json)
 
     fields = parse_object(body)
     name = fields.get("model") or request.query.get("model")
@@ -81,7 +84,7 @@ def routed_call(request: web.Request, body: bytes, choose: Choose, answers_in_js
     served = target.model.served_name
     if target.parameters or fields.get("model") != served:
         fields, body = _rewritten(body, target.parameters, served)
-    call = plain_call(request, target, request.path, body, answers_in_json, fields)
+    call = plain_call(request, target, route, body, answers_in_json, fields)
     call.content_type = "application/json"  # curl -d says form data, which llama-server limits
     if call.generates == CHAT and fields.get("return_progress") and is_own_page(request):
         call.chat_page_name = name or target.model.name

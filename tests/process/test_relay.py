@@ -80,10 +80,23 @@ def test_a_form_is_routed_by_its_model_field(served):
         *("/completions", "/chat/completions", "/responses", "/embeddings", "/embedding", "/tts"),
         *("/rerank", "/reranking", "/v1/reranking", "/audio/speech", "/v1/systemone"),
         *("/v1/chat/completions/input_tokens", "/responses/input_tokens", "/sdapi/v1/txt2img"),
+        *("/predict", "/sdapi/v1/options"),
     ],
 )
 def test_every_route_goes_by_model(served, path):
     assert served.post(path, {"model": NAME}).json()["echo"]["path"] == path
+
+
+@pytest.mark.parametrize(
+    ("prefix", "path"),
+    [("/v", "/chat/completions?a=b"), ("/v", "/messages"), ("/audioapi", "/v1/tasks/run")],
+)
+def test_llama_swaps_prefixes_do_not_reach_the_backend(served, prefix, path):
+    assert served.post(prefix + path, {"model": NAME}).json()["echo"]["path"] == path
+
+
+def test_a_post_of_props_reaches_the_backend(served):
+    assert served.post("/props", {"model": NAME}).json()["total_slots"] > 0
 
 
 def test_a_get_goes_by_the_model_in_its_query(served):

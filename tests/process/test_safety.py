@@ -140,6 +140,12 @@ def test_a_models_tools_need_a_key(unkeyed, keyed, path):
     assert keyed.post("/tools", {"model": "a"}).status == 403
 
 
+@pytest.mark.parametrize("path", ["/predict?model=a", "/upstream/a/predict"])
+def test_predict_is_no_way_round_the_guard_on_tools(unkeyed, path):
+    for route, status in [("chatCompletions", 200), ("/tools", 403), ("corsProxy", 403)]:
+        assert unkeyed.post(path, {"instances": [{"@requestFormat": route}]}).status == status
+
+
 def test_a_crash_report_quotes_nothing_that_a_request_made_the_backend_print(keyed):
     keyed.chat("a", say="error parsing grammar: my\u2028diary")
     report = keyed.chat("a", crash_after=0).json()["error"]["message"]
@@ -153,7 +159,7 @@ def test_the_tools_of_a_server_that_may_be_a_llama_server_need_a_key_too(unkeyed
     assert "only with a key" in refused.json()["error"]["message"]
 
 
-def test_a_guest_gets_past_neither_its_priority_nor_the_slots(dealer):
+def test_a_guest_gets_past_neither_its_priority_nor_the_slots_nor_to_a_servers_options(dealer):
     guest = {"name": "guest", "key": "guest", "role": "use", "priority": "low"}
     models = {"a": {"cmd": dealer.standin(cards="ROCm0")}}
     dealer.start({"models": models, "api_keys": ["own", guest]})
@@ -161,3 +167,12 @@ def test_a_guest_gets_past_neither_its_priority_nor_the_slots(dealer):
     assert dealer.chat("a", headers=headers).json()["echo"]["headers"]["X-Dealer-Priority"] == "low"
     form = dealer.request("POST", "/completion", headers=headers, fields={"model": "a"})
     assert "takes JSON" in form.json()["error"]["message"]
+
+    for method, route, status in [
+        ("POST", "txt2img", 200),
+        ("GET", "loras", 200),
+        ("POST", "options", 403),
+        ("GET", "progress", 403),
+    ]:
+        path = f"/sdapi/v1/{route}?model=a"
+        assert dealer.request(method, path, headers=headers, json={}).status == status

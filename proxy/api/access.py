@@ -32,9 +32,13 @@ def check_access(request: web.Request, access: Access, config: Config) -> None:
         _check_host(request, config)
     _check_origin(request, config, is_open=access is Access.OPEN)
     if config.api_keys and access is not Access.OPEN and request.method != "OPTIONS":
-        key = request[KEY] = _find_key(request, config.api_keys)
-        if access is Access.ADMIN and key.role == "use":
+        request[KEY] = _find_key(request, config.api_keys)
+        if access is Access.ADMIN and is_guest(request):
             raise forbidden("this key may only list models and ask them (its role is `use`)")
+
+
+def is_guest(request: web.Request) -> bool:
+    return KEY in request and request[KEY].role == "use"
 
 
 def describe_client(request: web.Request) -> str:

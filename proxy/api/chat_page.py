@@ -25,7 +25,7 @@ from proxy.concurrency import SingleFlight, in_thread
 from proxy.errors import ApiError, BackendError
 from proxy.llama import flags
 from proxy.process.child import Supervisor
-from proxy.records import Priority
+from proxy.records import Priority, Reason
 
 log = logging.getLogger("dealer")
 
@@ -153,7 +153,7 @@ class Picks:
         self._dispatcher = dispatcher
         self._latest: dict[str, _Pick] = {}  # by client, until the load has ended
 
-    async def load(self, request: web.Request, target: Target) -> None:
+    async def load(self, request: web.Request, target: Target, reason: Reason) -> None:
         """Load the model, and wait for that as long as a status may be held back. Raises ApiError.
 
         The page shows why a load failed only if this very request fails. A client's next pick ends
@@ -163,7 +163,7 @@ class Picks:
         priority = priority_of(request, target, usual=Priority.HIGH)
         if earlier := self._latest.get(client):
             earlier.superseded.set_result(None)
-        load = self._dispatcher.load(name, tentative=True, priority=priority)
+        load = self._dispatcher.load(name, reason, tentative=True, priority=priority)
         pick = self._latest[client] = _Pick(name, load)
         load.add_done_callback(lambda _: self._forget(client, pick))
         ends: list[asyncio.Future[Any]] = [load, pick.superseded]

@@ -13,7 +13,7 @@ from proxy.api import compat
 from proxy.api.bodies import BodyReader, model_named_in
 from proxy.api.chat_page import PageSettings, Picks
 from proxy.api.responses import UNBUFFERED, Access, Route, data_event, json_response
-from proxy.api.routing import priority_of
+from proxy.api.routing import priority_of, reason_for_load
 from proxy.backends.dispatcher import Dispatcher
 from proxy.backends.server_states import ServerStates, Status
 from proxy.catalog.metadata import Metadata, MetadataCache, offered_names
@@ -155,11 +155,12 @@ class ModelRoutes:
         target = self._dispatcher.choose(model_named_in(await self._bodies.read_object(request)))
         model, priority = target.model, priority_of(request, target)
         await self._dispatcher.prepare(model)
+        reason = reason_for_load(request, bool(self._dispatcher.model_view(model.name).failure))
         if model.is_remote:
             await self._servers.load_remote(model)
         elif compat.is_chat_page(request):
-            await self._picks.load(request, target)
-        elif (load := self._dispatcher.load(model.name, priority=priority)).done():
+            await self._picks.load(request, target, reason)
+        elif (load := self._dispatcher.load(model.name, reason, priority=priority)).done():
             load.result()  # raises what was refused at once
         return json_response(_SUCCESS)
 

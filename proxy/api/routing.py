@@ -8,13 +8,13 @@ from typing import Any
 
 from aiohttp import web
 
-from proxy.api.access import KEY, describe_client, is_own_page
+from proxy.api.access import KEY, describe_client, is_guest, is_own_page
 from proxy.api.bodies import parse_object
 from proxy.api.headers import PRIORITY
 from proxy.catalog.models import Model, Target
 from proxy.config.schema import Parameters
 from proxy.errors import bad_request
-from proxy.records import Priority
+from proxy.records import Priority, Reason
 
 CHAT = "/v1/chat/completions"
 MESSAGES = "/v1/messages"
@@ -143,9 +143,16 @@ def priority_of(
         key.priority if key and "priority" in key.model_fields_set else None,
     )
     priority = next((priority for priority in stated if priority is not None), usual)
-    if key and key.role == "use":
-        return min(priority, key.priority)
-    return priority
+    return min(priority, key.priority) if key and is_guest(request) else priority
+
+
+def reason_for_load(request: web.Request, has_failed: bool) -> Reason:
+    """Return how a request to /models/load counts.
+
+    A load by hand ends the back-off after a failure. A guest's must not, or it could evict working
+    models for a broken one without a pause.
+    """
+    return Reason.REQUEST if has_failed and is_guest(request) else Reason.MANUAL
 
 
 def _route_form(

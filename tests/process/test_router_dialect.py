@@ -116,6 +116,24 @@ def test_the_event_feed_tells_how_each_load_ends(dealer):
     assert not list(events)
 
 
+@pytest.mark.parametrize("page", [{}, {"Sec-Fetch-Site": "same-origin"}])
+def test_a_guests_load_does_not_end_the_pause_after_a_failure(dealer, page):
+    guest = {"name": "guest", "key": "guest", "role": "use"}
+    models = {"a": {"cmd": dealer.standin("--x-fail damaged", "ROCm0")}}
+    dealer.start({"models": models, "api_keys": ["own", guest]})
+
+    def is_told_to_wait(key):
+        headers = page | {"Authorization": f"Bearer {key}"}
+        answer = dealer.post("/models/load", {"model": "a"}, headers=headers)
+        eventually(lambda: dealer.get("/v1/models/a").json()["status"].get("failed"))
+        return b"It can be tried again in" in answer.data
+
+    assert any(is_told_to_wait("guest") for _ in range(5))
+    starts = len(dealer.events("start"))
+    assert not is_told_to_wait("own")
+    assert len(dealer.events("start")) == starts + 1
+
+
 def test_a_urls_state_is_what_its_server_says(dealer, remote):
     remote.answer = 503, {"error": {"message": "Loading model"}}
     with socket.create_server(("127.0.0.1", 0)) as mute:

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import logging
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,9 @@ log = logging.getLogger("dealer")
 
 _RETRY_SECONDS = 60
 _SETTINGS_TIMEOUT = 1
+_WAITING_FOR = "pick"  # in the query of a redirected request
+_MOST_REDIRECTS = 19  # browsers give up at 20
+_PICK_KEPT_SECONDS = 10  # after its load has ended, for a request that is being redirected
 
 
 class ChatPageRoutes:
@@ -143,6 +147,8 @@ class _Pick:
     model: str
     load: asyncio.Future[Backend]
     superseded: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    redirects: int = 0
 
 
 class Picks:
@@ -151,26 +157,39 @@ class Picks:
     def __init__(self, catalog: Callable[[], Catalog], dispatcher: Dispatcher) -> None:
         self._catalog = catalog
         self._dispatcher = dispatcher
-        self._latest: dict[str, _Pick] = {}  # by client, until the load has ended
+        self._latest: dict[str, _Pick] = {}  # by client
 
-    async def load(self, request: web.Request, target: Target, reason: Reason) -> None:
-        """Load the model, and wait for that as long as a status may be held back. Raises ApiError.
+    async def load(self, request: web.Request, target: Target, reason: Reason) -> str | None:
+        """Load the model and wait for it. Return where to ask again, if need be. Raises ApiError.
 
-        The page shows why a load failed only if this very request fails. A client's next pick ends
-        the wait, since a browser opens only six connections.
+        The page shows why a load failed only if this very request fails. So when its status cannot
+        be held back any longer, the browser is redirected to the same route and waits on there. A
+        client's next pick ends the wait, since a browser opens only six connections.
         """
         client, name = describe_client(request), target.model.name
-        priority = priority_of(request, target, usual=Priority.HIGH)
-        if earlier := self._latest.get(client):
-            earlier.superseded.set_result(None)
-        load = self._dispatcher.load(name, reason, tentative=True, priority=priority)
-        pick = self._latest[client] = _Pick(name, load)
-        load.add_done_callback(lambda _: self._forget(client, pick))
-        ends: list[asyncio.Future[Any]] = [load, pick.superseded]
+        pick = self._latest.get(client)
+        if _WAITING_FOR not in request.query:
+            if pick:
+                pick.superseded.set_result(None)
+            priority = priority_of(request, target, usual=Priority.HIGH)
+            load = self._dispatcher.load(name, reason, tentative=True, priority=priority)
+            pick = self._latest[client] = _Pick(name, load)
+            loop = asyncio.get_running_loop()
+            load.add_done_callback(
+                lambda _: loop.call_later(_PICK_KEPT_SECONDS, self._forget, client, pick)
+            )
+        elif pick is None or pick.id != request.query[_WAITING_FOR]:
+            return None
+        ends: list[asyncio.Future[Any]] = [pick.load, pick.superseded]
         timeout = compat.longest_wait_for_status(request, self._catalog().config.timeouts)
         await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if load.done() and not load.cancelled() and isinstance(e := load.exception(), ApiError):
+        if not pick.load.done():
+            pick.redirects += 1
+            waits_on = pick.redirects <= _MOST_REDIRECTS and not pick.superseded.done()
+            return f"?{_WAITING_FOR}={pick.id}" if waits_on else None
+        if not pick.load.cancelled() and isinstance(e := pick.load.exception(), ApiError):
             raise ApiError(e.status, e.kind, compat.in_one_line(str(e)), e.headers, e.outcome)
+        return None
 
     def withdraw(self, request: web.Request) -> None:
         """Act on Stop for a message that the page still holds back until its model has loaded."""

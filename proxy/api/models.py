@@ -159,7 +159,8 @@ class ModelRoutes:
         if model.is_remote:
             await self._servers.load_remote(model)
         elif compat.is_chat_page(request):
-            await self._picks.load(request, target, reason)
+            if location := await self._picks.load(request, target, reason):
+                return web.Response(status=307, headers={"Location": location})
         elif (load := self._dispatcher.load(model.name, reason, priority=priority)).done():
             load.result()  # raises what was refused at once
         return json_response(_SUCCESS)

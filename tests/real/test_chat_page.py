@@ -301,6 +301,23 @@ def test_a_model_that_cannot_be_had_says_why(proxy, page, model, cause):
     }
 
 
+def test_a_load_that_fails_after_hold_status_says_why_too(dealer, page, llama_server, models):
+    go = dealer.folder / "go"
+    gated = script(
+        dealer.folder / "gated" / "llama-server",
+        f'case "$*" in *--lora*--host*) until [ -e {go} ]; do sleep 0.1; done;; esac\n'
+        f'exec {llama_server} "$@"',
+    )
+    broken = {"broken": tiny(gated, models, 1, f"--lora {gated}")}
+    dealer.start({"groups": GROUPS, "models": broken, "timeouts": {"hold_status": 1}})
+    visit(page, dealer, "broken")
+    with page.expect_response("**/models/load"):
+        send(page)
+    go.touch()
+    expect(page.get_by_role("alertdialog")).to_contain_text("invalid magic")
+    assert dealer.metric("dealer_launches_total") == 1
+
+
 def test_a_crash_in_mid_reply_is_shown(proxy, page):
     visit(page, proxy, "endless")
     send(page, "Tell a long story.")

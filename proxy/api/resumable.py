@@ -17,9 +17,11 @@ from proxy.api.headers import CONVERSATION_ID
 from proxy.api.responses import UNBUFFERED, Access, Route, json_response
 from proxy.errors import bad_request, not_found
 
-_KEPT_BYTES = 4 << 20  # of each stream, from its end
+# After a reload the chat page reads a stream from its start, and a token takes it about 600 bytes.
+_KEPT_BYTES = 128 << 20  # of a stream in progress, from its end, and of all finished ones together
 _KEPT_SECONDS = 300  # after its end
-_MOST_FINISHED = 32
+_MOST_FINISHED = 256
+_PIECE_BYTES = 256 << 10
 
 _StreamKey = tuple[str, str]  # the API key, so that nobody reads another's stream, and the id
 
@@ -57,7 +59,8 @@ class StreamBuffer:
     async def read_from(self, offset: int) -> AsyncIterator[bytes]:
         """Yield the bytes from `offset` on as they come. Raises ConnectionError for a bad end."""
         while offset >= self.dropped:
-            if data := bytes(self._data[offset - self.dropped :]):
+            start = offset - self.dropped
+            if data := bytes(self._data[start : start + _PIECE_BYTES]):
                 offset += len(data)
                 yield data
             elif self.is_broken_off:
@@ -101,9 +104,12 @@ class ResumableStreams:
 
     def _expire(self) -> None:
         finished = [(key, s) for key, s in self._streams.items() if s.completed_at]
+        finished.sort(key=lambda entry: entry[1].completed_at)
+        kept = 0
         for newer, (key, stream) in enumerate(reversed(finished)):
+            kept += stream.size - stream.dropped
             is_old = time.time() - stream.completed_at > _KEPT_SECONDS
-            if is_old or newer >= _MOST_FINISHED or not stream.size:
+            if is_old or newer >= _MOST_FINISHED or kept > _KEPT_BYTES or not stream.size:
                 del self._streams[key]
 
     def _discard(self, key: _StreamKey) -> None:

@@ -38,6 +38,12 @@ def test_a_stream_goes_on_without_its_client_and_can_be_read_again_after_a_swap(
     assert served.get(f"{STREAM}&from=-1").status == 400
 
 
+def test_a_long_reply_can_be_read_again_from_its_start(served):
+    sent = served.chat("a", stream=True, headers=AS_PAGE, tokens=100, token_size=100_000).data
+    assert len(sent) > 10**7
+    assert served.get(STREAM).data == sent
+
+
 def test_deleting_a_stream_stops_its_generation(served):
     reply = served.chat("a", stream=True, headers=AS_PAGE, id="stopped", tokens=10**6, pause=0.02)
     reply.close()

@@ -15,6 +15,7 @@ from proxy.errors import ApiError
 from proxy.records import Outcome
 
 IDLE_SECONDS = 5  # after this much silence, a WebSocket gives way to whoever waits for its backend
+_ANSWER_SECONDS = 300  # the same while the server owes an answer, which may begin with a prefill
 _CLOSE_TIMEOUT = 3
 _LARGEST_MESSAGE = 64 << 20
 _LONGEST_CLOSE_REASON = 123  # set by the protocol
@@ -31,6 +32,8 @@ class WebSocketExchange(Exchange):
 
     _client: web.WebSocketResponse | None = None
     _last_message_at = 0.0
+    _is_unanswered = False  # the client spoke last
+    _is_responding = False  # a response of OpenAI's realtime dialect has begun and not ended
 
     async def _serve_on(self, backend: Backend) -> Outcome:
         offered = self._request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
@@ -67,12 +70,14 @@ class WebSocketExchange(Exchange):
         """Return the code to close with, once either side has closed."""
         try:
             async for message in source:
+                self._note_message(message, is_clients=source is self._client)
                 if message.type is WSMsgType.TEXT:
                     await destination.send_str(message.data)
                 elif message.type is WSMsgType.BINARY:
                     await destination.send_bytes(message.data)
                 self._last_message_at = time.monotonic()
                 if self.backend and source is not self._client:
+                    self.work.waits_for_client = False
                     self.backend.health.note_progress()
         except ConnectionError:
             return WSCloseCode.GOING_AWAY
@@ -80,10 +85,21 @@ class WebSocketExchange(Exchange):
             return if_broken
         return source.close_code or WSCloseCode.OK
 
+    def _note_message(self, message: aiohttp.WSMessage, is_clients: bool) -> None:
+        text = message.data if message.type is WSMsgType.TEXT else ""
+        self._is_unanswered = is_clients and '"input_audio_buffer.append"' not in text
+        if not is_clients:
+            self.work.waits_for_client = True  # until it has been passed on
+            self._is_responding |= '"response.created"' in text
+            self._is_responding &= '"response.done"' not in text
+
     async def _wait_until_in_the_way(self, backend: Backend) -> int:
         while True:
             await asyncio.sleep(IDLE_SECONDS / 10)
-            is_idle = time.monotonic() - self._last_message_at >= IDLE_SECONDS
+            is_owed = self._is_unanswered or self._is_responding
+            is_working = is_owed and not self.work.waits_for_client
+            silence = time.monotonic() - self._last_message_at
+            is_idle = silence >= (_ANSWER_SECONDS if is_working else IDLE_SECONDS)
             if is_idle and self._dispatcher.is_wanted(backend):
                 return WSCloseCode.TRY_AGAIN_LATER
 

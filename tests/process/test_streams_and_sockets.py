@@ -79,14 +79,25 @@ async def test_a_websocket_loads_its_model_and_carries_messages_both_ways(served
 
 
 async def test_a_websocket_in_use_keeps_its_cards_and_an_idle_one_gives_them_up(served, session):
-    async with session.ws_connect("/v1/realtime?model=a") as socket:
+    async with (
+        session.ws_connect("/v1/realtime?model=a") as socket,
+        session.ws_connect("/v1/realtime?model=a") as responding,
+        session.ws_connect("/upstream/a/socket") as unanswered,
+    ):
+        await responding.send_json({"type": "response.created"})
+        await responding.receive_json()
+        await unanswered.send_str("think")
         rival = asyncio.create_task(asyncio.to_thread(served.chat, "b"))
         for _ in range(6):
             await asyncio.sleep(1)
             await socket.send_str("still here")
             assert await socket.receive_str() == "still here"
+        for silent in (responding, unanswered):  # silence in mid-reply is not idleness
+            await silent.send_json({"type": "response.done"})
+            assert await silent.receive_json() == {"type": "response.done"}
         assert not rival.done()
-        assert (await socket.receive()).data == aiohttp.WSCloseCode.TRY_AGAIN_LATER
+        for idle in (socket, responding, unanswered):
+            assert (await idle.receive()).data == aiohttp.WSCloseCode.TRY_AGAIN_LATER
         assert (await rival).status == 200
 
 

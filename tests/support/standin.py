@@ -19,7 +19,7 @@ with error, token_size, crash_after, stall_after, cut_after, mid_event, error_af
 (a line for its output), and block (seconds in which it answers nothing else, like a server with one
 thread). POST /x/sick makes /health hang. As in today's llama-server, /slots answers at any time and
 moves during a prefill, and a stalled stream gets pings. POST /x/freeze stops /slots moving, as a
-frozen card does. A WebSocket on any path echoes its messages.
+frozen card does. A WebSocket on any path echoes its messages, but for `think`.
 
 Its slots cache prompts and can be saved (standin_slots.py). For a prompt of 20 words or more, the
 timings count what was really cached, and claim a prefill of 100 tokens a second.
@@ -170,6 +170,8 @@ class Standin:
         async for message in websocket:
             if message.data == "crash":
                 crash()
+            if message.data == "think":
+                continue
             is_text = isinstance(message.data, str)
             await (websocket.send_str if is_text else websocket.send_bytes)(message.data)
         self.note("closed", code=websocket.close_code)

@@ -1,8 +1,11 @@
 """Usage, progress and control, where only the real llama-server can say what is right."""
 
 import json
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +86,38 @@ def test_control_reaches_a_reply_and_stop_ends_the_generation(served):
     assert is_generating() and served.metric("dealer_running_requests") == 1
     served.request("DELETE", "/v1/stream?conv_id=talk::plain")
     eventually(lambda: not is_generating())
+
+
+def test_a_list_of_prompts_that_is_cut_after_its_first_answer(dealer, llama_server, models):
+    command = f"{llama_server} -m {models}/tiny-llama.gguf -t 1 --device none -c 32768 -np 1 -b 64"
+    dealer.start({"default_model": "a", "models": {"a": {"cmd": command}}})
+
+    def after_first_answer(second_prompt):
+        body = {"prompt": ["Hello", second_prompt], "max_tokens": 2, "stream": True}
+        reply = dealer.post("/completion", body, preload_content=False)
+        lines = iter(reply)
+        next(line for line in lines if b'"stop":true' in line)
+        return reply, lines
+
+    def outcome(number):
+        return eventually(lambda: dealer.get("/api/history").json()["requests"][number:])[0][
+            "outcome"
+        ]
+
+    rest = b"".join(after_first_answer("Goodbye")[1])
+    assert b'"index":1' in rest and b'"error"' not in rest
+    assert outcome(0) == "ok"
+
+    after_first_answer("word " * 30_000)[0].close()
+    eventually(
+        lambda: not dealer.get("/slots").json()[0]["is_processing"], what="the prefill stops"
+    )
+    assert dealer.get("/slots").json()[0]["n_prompt_tokens"] < 30_000
+
+    _, lines = after_first_answer("word " * 30_000)
+    files = Path(f"/proc/{dealer.process.pid}/task").glob("*/children")
+    children = (int(pid) for file in files for pid in file.read_text().split())
+    (server,) = (p for p in children if Path(f"/proc/{p}/exe").resolve() == llama_server.resolve())
+    os.kill(server, signal.SIGKILL)
+    assert b'"error"' in b"".join(lines)
+    assert outcome(2) == "backend_error"

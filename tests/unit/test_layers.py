@@ -65,9 +65,10 @@ def test_no_module_reaches_into_another_objects_private_attributes():
         tree = ast.parse(path.read_text())
         attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         own = {a.attr for a in attributes if isinstance(a.value, ast.Name) and a.value.id == "self"}
-        own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        definitions = ast.FunctionDef | ast.AsyncFunctionDef
+        own |= {node.name for node in ast.walk(tree) if isinstance(node, definitions)}
         foreign = {a.attr for a in attributes if re.match(r"_[a-z]", a.attr)} - own
-        assert foreign <= {"_replace", "_asdict", "_fields", "_exit", "_tell_failure"}, path
+        assert foreign <= {"_replace", "_asdict", "_fields", "_exit"}, path
 
 
 def test_only_the_commands_read_the_environment():

@@ -55,7 +55,7 @@ def test_commands_take_a_folder_in_place_of_a_configuration(machine):
     machine.install()
     machine.setenv("DEALER_LISTEN", "127.0.0.1:0")
     (folder := machine.folder / "my models").mkdir()
-    write_gguf(folder / "small.gguf", "llama", {"context_length": 4096, "block_count": 2})
+    write_gguf(folder / "small.gguf", "llama", {"block_count": 2}, {"a": (64, 64)})
     source = "--models", folder
     assert machine.run("try", *source, "small", "--", "-ub", "64")[0] == 0
     assert "trying -ub 64" in machine.run("check", *source)[1]

@@ -218,20 +218,20 @@ def test_agents_that_alternate_use_the_ram_cache_and_lose_nothing_at_a_swap(box,
 def test_subagents_that_run_at_once_are_each_restored(box, model):
     system = prose(600)
     agents = [Conversation(box, model, system=system) for _ in range(4)]
+    # Two replies that end in the batch in which a third begins could overflow the RAM cache.
+    lengths = (8, 40, 80, 120)
 
-    def prefilled_by_a_round(words):
-        before = box.prefilled(model)
+    def prefilled_beyond_the_new_tokens(words):
+        before = box.prefilled(model) - sum(agent.prompt_tokens for agent in agents)
         with ThreadPoolExecutor(len(agents)) as pool:
-            list(
-                pool.map(lambda agent, text: agent.send(text, 12), agents, map(prose, [words] * 4))
-            )
-        return box.prefilled(model) - before
+            list(pool.map(Conversation.send, agents, map(prose, [words] * 4), lengths))
+        return box.prefilled(model) - sum(agent.prompt_tokens for agent in agents) - before
 
-    assert prefilled_by_a_round(200) < 300 + 600 + 4 * 240
+    assert prefilled_beyond_the_new_tokens(200) < 330 - 3 * 600  # 300 are the prediction check's
     for _ in range(3):
-        assert prefilled_by_a_round(50) < 4 * 100
+        assert prefilled_beyond_the_new_tokens(50) < 40
     box.unload(model)
-    assert prefilled_by_a_round(50) < 4 * 100
+    assert prefilled_beyond_the_new_tokens(50) < 40
 
 
 @pytest.mark.parametrize("model", ["plain-ample", "window-ample", "hybrid-ample"])

@@ -107,7 +107,7 @@ class Conversation:
     def __init__(self, box, model, route=CHAT, system=None, tool=None):
         self.box, self.model, self.route = box, model, route
         self.system, self.tool = system or prose(5), tool
-        self.messages = []
+        self.messages, self.prompt_tokens = [], 0
 
     def ask(self, question=None, tokens=4, **more):
         """Send the next turn, and return the share of its prompt that was not prefilled."""

@@ -1,8 +1,10 @@
 """Automatic placement: loads on mixed small and large models, and the time to place one.
 
 Nine stand-ins of 5 to 100 GiB have four cards of 32 GiB and name none of them. One client makes 60
-requests. Models are drawn by popularity, the nth as often as 1/n, and each repeat shuffles the
-ranks. We have `groups: auto`. The router evicts by measured memory and spreads every model over all
+requests. Models are drawn by popularity, the nth as often as 1/n. Each repeat shuffles the ranks;
+in the second line they go by size, as where small models embed and write titles.
+
+We have `groups: auto`. The router evicts by measured memory and spreads every model over all
 cards, so it can use their sum. `no proxy` runs one model at a time. llama-swap knows no sizes.
 
 The time is the pure scheduler's, with 48 models that take 1 to 16 of 16 cards. It is the slowest
@@ -36,9 +38,10 @@ MODELS = [
 
 
 def measure(run: Run) -> list[Line]:
-    def count_loads(rng: Random) -> dict[str, int]:
+    def count_loads(rng: Random, is_by_size: bool = False) -> dict[str, int]:
         popularity = [1 / rank for rank in range(1, len(MODELS) + 1)]
-        wanted = rng.choices(rng.sample(MODELS, len(MODELS)), popularity, k=run.size(60, quick=12))
+        ranked = MODELS if is_by_size else rng.sample(MODELS, len(MODELS))
+        wanted = rng.choices(ranked, popularity, k=run.size(60, quick=12))
 
         def loads(contender: Contender) -> int:
             for model in wanted:
@@ -48,9 +51,11 @@ def measure(run: Run) -> list[Line]:
         return run.at_once([Case([Dealer, Router, Direct], MODELS, loads)])[0]
 
     targets = [Target(0.5, Direct.name), Target(1, Router.name)]
+    by_size = run.repeat(lambda rng: count_loads(rng, is_by_size=True))
     steps = run.repeat(lambda rng: {OURS: _placement_ms(rng, run.size(500, quick=100))})
     return [
         Line("Loads, for small and large models", "", run.repeat(count_loads), targets),
+        Line("The same, with the smaller asked more often", "", by_size, targets),
         Line("Placing a model among 16 cards", "ms", steps, [Target(5)]),
     ]
 

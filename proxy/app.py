@@ -200,7 +200,8 @@ class Proxy:
             # A reload must not bring back a model that is unchanged and has been evicted since.
             old = before.models.get(model.name) if before else None
             is_new = not (old and old.settings.preload and runs_alike(old, model))
-            if model.is_remote or (model.settings.preload and is_new):
+            # The scheduler loads `preload: always` by itself, and evicts nothing for it.
+            if model.is_remote or (model.settings.preload is True and is_new):
                 self._dispatcher.load(model.name, Reason.PRELOAD)
 
     async def _drain(self) -> None:

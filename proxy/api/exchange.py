@@ -188,10 +188,12 @@ class Exchange:
         load_seconds = 0 if group.backends else group.load_seconds or 0
         if group.running or group.wait or not self._hand_overs.would_pay(model, turn, load_seconds):
             return
-        if not (
-            dispatcher.model_view(model.name).backends or dispatcher.forecast(model.name).evicts
-        ):
-            dispatcher.load(model.name, Reason.PRELOAD)  # so that it loads during the prefill
+        if not dispatcher.model_view(model.name).backends:
+            forecast = dispatcher.forecast(model.name)
+            if forecast.blocked_by:  # the request is about to be refused
+                return
+            if not forecast.evicts:
+                dispatcher.load(model.name, Reason.PRELOAD)  # so that it loads during the prefill
         self.leases.append(dispatcher.lease(group.name, needs_slot=True))
         with contextlib.suppress(ApiError):  # no cards are free, or its load has failed
             self.backend = await self.leases[-1].backend

@@ -176,7 +176,11 @@ class MemoryTracker:
         model = self._catalog().models.get(name)
         if self._is_closed or model is None or not model.is_measured:
             return False
-        own = (tenancy.model for tenancy in self._tenancies.values() if tenancy.model.name == name)
+        own = (
+            tenancy.model
+            for tenancy in self._tenancies.values()
+            if tenancy.model.name == name and tenancy.base in tenancy.model.deployments
+        )  # which leaves out its prefill groups
         return not any(_same_commands(running, model) for running in own)
 
     async def _size_for_request(self, name: str) -> None:

@@ -154,6 +154,15 @@ def test_a_server_that_the_proxy_starts_is_reached_at_its_url(dealer):
     assert dealer.chat("a").json()["echo"]["headers"]["Host"] == f"localhost:{port}"
 
 
+def test_a_favourite_that_a_reload_adds_evicts_nothing(dealer):
+    guest = {"cmd": dealer.standin(cards="ROCm0")}
+    dealer.start({"models": {"guest": guest}}).chat("guest")
+    dealer.reload({"models": {"guest": guest, "favourite": guest | {"preload": "always"}}})
+    assert dealer.states() == {"guest": "loaded", "favourite": "unloaded"}
+    assert dealer.chat("guest").status == 200
+    assert len(dealer.events("start")) == 1
+
+
 def test_a_favourite_comes_back_whenever_its_card_falls_free(dealer):
     cmd = dealer.standin(cards="ROCm0")
     models = {"favourite": {"cmd": cmd, "preload": "always"}, "guest": {"cmd": cmd, "ttl": 1}}

@@ -67,3 +67,11 @@ def test_a_forced_hold_on_the_prefill_cards_does_not_end_the_request(dealer, sta
         dealer.post("/api/holds", {"cards": ["CPU0"], "force": True})
         turn.result()
     assert prompt_tokens(dealer, "main") >= 3000
+
+
+def test_a_request_that_a_hold_will_refuse_is_not_prefilled_first(dealer, start):
+    conversation = Conversation(start(""), "m")
+    conversation.messages = [{"role": "user", "content": prose(1500)}]
+    dealer.post("/api/holds", {"cards": ["CPU1"]})
+    assert dealer.post(conversation.route, conversation.body(1)).status == 503
+    assert not dealer.metric("dealer_launches_total", model="m")

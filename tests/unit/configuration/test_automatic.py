@@ -7,9 +7,11 @@ import shlex
 
 import pytest
 
+from proxy.backends.memory_tracker import MemoryTracker
 from proxy.catalog import sizing
 from proxy.catalog.specs import card_sizes_of
 from proxy.catalog.watcher import ConfigWatcher
+from proxy.gpu.sampler import Sampler
 from proxy.llama import flags
 from proxy.llama.memory import Measurement, Need
 from tests.support.gguf_files import write_gguf
@@ -59,6 +61,21 @@ def test_folders_add_models_with_their_flags_and_an_entry_wins(machine):
 def test_a_mistake_in_the_command_of_an_empty_folder_is_refused(machine, command, message):
     text = json.dumps({"folders": [{"path": ".", "cmd": command}]})
     assert f"folders.0.cmd: {message}" in machine.refusal(text)
+
+
+async def test_a_model_is_still_measured_while_only_its_prefill_group_runs(machine):
+    machine.install()
+    write_gguf(machine.folder / "m.gguf", "llama", KEYS, TENSORS)
+    entry = {"cmd": f"llama-server -m {machine.folder}/m.gguf", "groups": "auto"}
+    config = {
+        "groups": {"spare": {"cards": ["ROCm1"]}},
+        "models": {"m": entry | {"prefill": {"groups": ["spare"]}}},
+    }
+    catalog = machine.load(json.dumps(config))
+    tracker = MemoryTracker(lambda: catalog, Sampler(catalog.env), list, lambda event: None)
+    tracker.launching(1, catalog.models["m"], "spare")
+    assert tracker.size("m")
+    await tracker.close()
 
 
 def test_the_log_says_once_that_a_folder_is_served_on_the_cpu(machine, caplog):

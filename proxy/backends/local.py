@@ -22,6 +22,7 @@ from proxy.catalog.preflight import find_problem
 from proxy.concurrency import first_of, in_thread
 from proxy.errors import BackendError
 from proxy.kv.manager import KvManager
+from proxy.llama.files import built_at
 from proxy.llama.memory import can_measure
 from proxy.observe.logs import LogBuffer
 from proxy.process.child import Supervisor
@@ -143,7 +144,11 @@ class LocalBackend(Backend):
             self._props = props if isinstance(props, dict) else {}
         slots = self._props.get("total_slots")
         self.slots = slots if isinstance(slots, int) and slots > 0 else None
-        self.info = replace(self.info, build=str(self._props.get("build_info", ""))[:100])
+        # A commit that is compiled again, with other options or another ROCm, reports the same.
+        line = self._deployment.command_line()
+        date = await in_thread(built_at, line.program, line.env)
+        reported = str(self._props.get("build_info", ""))[:100]
+        self.info = replace(self.info, build=f"{reported} {date}".strip())
 
     async def _read_loaded_event(self) -> object:
         """Return the event with a measured model's buffers, which its server repeats on request."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,12 @@ def is_compiled(program: Path) -> bool:
     with contextlib.suppress(OSError), program.open("rb") as file:
         return file.read(4) == b"\x7fELF"
     return False
+
+
+def built_at(name: str, env: Mapping[str, str]) -> str:
+    """Return when a program or its libraries last changed, or "" if it is missing."""
+    times = [stamp.modified_ns for stamp in map(file_stamp, program_files(name, env)) if stamp]
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(max(times) / 1e9)) if times else ""
 
 
 def program_files(name: str, env: Mapping[str, str]) -> list[Path]:

@@ -146,3 +146,17 @@ def test_a_log_that_nobody_reads_holds_nothing_up(dealer):
 def test_it_runs_and_stops_with_its_standard_streams_closed(dealer):
     with serving(dealer, "<&- >&- 2>&-"):
         assert dealer.chat("a").status == 200
+
+
+def test_a_rebuild_of_the_same_commit_counts_as_another_build(dealer):
+    program, library = dealer.folder / "llama-server", dealer.folder / "libggml-hip.so"
+    program.write_text(f'#!/bin/sh\n[ "$1" = --help ] && exit 1\nexec {dealer.standin()} "$@"\n')
+    program.chmod(0o755)
+    library.touch()
+    os.utime(program, (0, 0))
+    dealer.start({"models": {"a": {"cmd": f"{program} --x-cards ROCm0"}}}, {"TZ": "UTC"})
+    for day in (1, 2):
+        os.utime(library, (0, 86400 * day))
+        dealer.chat("a")
+        assert f'1970-01-0{day + 1} 00:00"' in dealer.get("/metrics").data.decode()
+        dealer.post("/api/unload", {"model": "a"})

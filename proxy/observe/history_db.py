@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,7 @@ FILE_NAME = "history.sqlite3"
 ANSWER_TIMEOUT = 5.0
 WRITE_SECONDS = 1.0
 _MOST_UNWRITTEN = 20_000
+_BATCH = 200
 _LARGEST_INTEGER = 2**63 - 1  # in SQLite
 
 
@@ -97,7 +99,7 @@ class HistoryDb:
         return await self._ask(spans)
 
     async def models(self) -> list[str]:
-        """Return the models that have a history, most recently used first."""
+        """Return the models that have a timed reply, most recently used first."""
         return await self._ask(HistoryFile.models)
 
     async def speeds(self, model: str | None = None) -> list[SetupSpeeds]:
@@ -147,15 +149,11 @@ class HistoryDb:
                     del self._open_spans[entry.launch]
         try:
             self._file = file = self._file or HistoryFile(self.path)
-            self._stored_id, last_id = file.last_request_id(), self._last_id
-            if self._unwritten or last_id > self._stored_id:
-                records = [e for e in self._unwritten if isinstance(e, RequestRecord)]
-                spans = [e for e in self._unwritten if isinstance(e, Span)]
-                file.write(records, [*spans, *self._open_spans.values()], last_id, time.time())
-                self._unwritten.clear()
-                self._needs_pruning = True
-            if self._needs_pruning:
-                self._needs_pruning = file.prune(time.time())
+            self._stored_id = file.last_request_id()
+            if self._unwritten or self._needs_pruning or self._last_id > self._stored_id:
+                self._write_batch(file)
+            while self._unwritten:
+                self._write_batch(file)
         except (sqlite3.Error, OSError, HistoryError) as error:
             self._failed(error)
         except Exception:
@@ -165,6 +163,20 @@ class HistoryDb:
             if self.problem:
                 log.info("the history is being stored again")
             self.problem = None
+
+    def _write_batch(self, file: HistoryFile) -> None:
+        """Store the oldest entries, and prune.
+
+        Batches are small so that pruning keeps up with a burst, and so that a write which fails
+        every second wastes little of the CPU time that requests need.
+        """
+        batch = list(islice(self._unwritten, _BATCH))
+        records = [entry for entry in batch if isinstance(entry, RequestRecord)]
+        spans = [entry for entry in batch if isinstance(entry, Span)]
+        file.write(records, [*spans, *self._open_spans.values()], self._last_id, time.time())
+        for _ in batch:
+            self._unwritten.popleft()
+        self._needs_pruning = file.prune(time.time())
 
     def _failed(self, error: Exception) -> None:
         problem = f"the history in {self.path} cannot be used: {error}"

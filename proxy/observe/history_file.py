@@ -33,6 +33,7 @@ _FEWEST_OUTPUT_TOKENS, _FEWEST_PREFILL_TOKENS = 8, 128
 _ROWS_PRUNED_AT_ONCE = 1000
 _LONGEST_TEXT = 300
 _RATES = "output_rate, clocked_rate, prefill_rate, acceptance"
+_TIMED = "EXISTS (SELECT 1 FROM requests WHERE setup = setups.id AND depth NOTNULL)"
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
@@ -120,6 +121,8 @@ class HistoryFile:
             # With a write-ahead log, someone's own query on the file does not block a write.
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
+            # A damaged row that is not UTF-8 must not fail the whole query.
+            self._db.text_factory = lambda data: data.decode(errors="replace")
             if found < FORMAT:
                 self._db.executescript(_SCHEMA)
         except BaseException:
@@ -194,17 +197,15 @@ class HistoryFile:
         return [replace(span, stopped=at) for text, at in rows if (span := _parsed(_SPAN, text))]
 
     def models(self) -> list[str]:
-        """Return the models that have reached a backend, most recently used first."""
-        query = "SELECT model FROM setups GROUP BY model ORDER BY max(last_at) DESC"
+        """Return the models that have a timed reply, most recently used first."""
+        query = f"SELECT model FROM setups WHERE {_TIMED} GROUP BY model ORDER BY max(last_at) DESC"
         return [model for (model,) in self._db.execute(query)]
 
     def speeds(self, model: str | None) -> list[SetupSpeeds]:
         """Return a model's latest setups, or every model's, in the order of their first use."""
         setups = self._db.execute(
             'SELECT id, model, "group", build, flags_digest, flags, first_at, last_at FROM setups'
-            " WHERE (?1 IS NULL OR model = ?1)"
-            " AND EXISTS (SELECT 1 FROM requests WHERE setup = setups.id AND depth NOTNULL)"
-            " ORDER BY last_at DESC LIMIT ?2",
+            f" WHERE (?1 IS NULL OR model = ?1) AND {_TIMED} ORDER BY last_at DESC LIMIT ?2",
             [model, MOST_SETUPS],
         ).fetchall()
         return sorted(map(self._speeds_of, setups), key=lambda speeds: speeds.first_at)

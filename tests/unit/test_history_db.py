@@ -77,6 +77,7 @@ async def test_medians_are_by_build_flags_and_depth(tmp_path, monkeypatch):
         add(db, 10, backend=replace(QWEN, id=3, flags="-ub 64", flags_digest="bb"))
         far = BackendInfo(4, "far", "", ())
         add(db, backend=far, usage=Usage(clocked_tokens=90, clocked_seconds=3))
+        add(db, backend=BackendInfo(5, "embed", "", ()), usage=Usage(prompt_tokens=9))
         old, rebuilt, retuned = await db.speeds("qwen")
         assert (await db.speeds())[-1].overall == Medians(1, None, 30, None, None)
         assert await db.models() == ["far", "qwen"]
@@ -111,12 +112,13 @@ async def test_old_rows_go(tmp_path):
         assert await db.models() == ["qwen"]
 
 
-async def test_the_file_stays_near_its_size_and_keeps_the_newest(tmp_path, monkeypatch):
+@pytest.mark.parametrize("burst", [500, 4000])
+async def test_the_file_stays_near_its_size_and_keeps_the_newest(tmp_path, monkeypatch, burst):
     monkeypatch.setattr(history_file, "MOST_BYTES", 1 << 20)
     async with opened(tmp_path) as db:
-        for _ in range(16):
-            newest = [add(db).id for _ in range(500)]
-            assert await ids(db, limit=500) == newest[::-1]
+        for _ in range(8000 // burst):
+            newest = [add(db).id for _ in range(burst)]
+            assert await ids(db, limit=100) == newest[::-1][:100]
     assert (tmp_path / FILE_NAME).stat().st_size < 1.5 * (1 << 20)
 
 
@@ -192,8 +194,8 @@ async def test_rows_of_format_1_can_be_read_and_a_damaged_row_is_skipped(tmp_pat
             "cards": ["ROCm0"], "kind": "local", "build": "b1", "flags_digest": "aa"}}"""
     async with opened(tmp_path) as db:
         with closing(sqlite3.connect(db.path)) as other, other:
-            insert = "INSERT INTO requests (id, at, record) VALUES (?, 1e10, ?)"
-            other.executemany(insert, [(7, stored), (8, stored[:50])])
+            insert = "INSERT INTO requests (id, at, record) VALUES (?, 1e10, CAST(? AS TEXT))"
+            other.executemany(insert, [(7, stored), (8, stored[:50]), (9, b"\xff")])
         [record] = await db.requests()
     head = 7, 1e10, "me", "qwen", "/v1", Outcome.OK, 200, Priority.HIGH, Phases(*range(1, 7)), 2
     assert record == RequestRecord(*head, Usage(*range(1, 13)), "e", "m", replace(QWEN, flags=""))

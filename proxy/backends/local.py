@@ -67,7 +67,10 @@ class LocalBackend(Backend):
 
     @property
     def load_progress(self) -> float | None:
+        """The share of the model's weights. A draft and a projector each start again from 0."""
         match self._server and self._server.load_status:
+            case {"data": {"progress": {"stages": [first, *_], "current": now}}} if now != first:
+                return 1.0
             case {"data": {"progress": {"value": int(value) | float(value)}}}:
                 return float(value)
         return None

@@ -1,8 +1,10 @@
 """Keeps the bodies of recent requests in memory, for `capture`, and finds where two differ."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -10,6 +12,7 @@ import orjson
 # The fields that make up a prompt, in the order in which chat templates usually render them.
 _PROMPT_FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt")
 _MOST_COMPARED = 20
+_OVERHEAD = 400  # bytes that Python needs to keep one capture, besides its bodies
 _EXCERPT = 40  # characters on either side of a difference
 
 
@@ -24,7 +27,8 @@ class Capture:
 
     @property
     def size(self) -> int:
-        return len(self.sent) + (0 if self.forwarded is self.sent else len(self.forwarded))
+        forwarded = 0 if self.forwarded is self.sent else len(self.forwarded)
+        return _OVERHEAD + len(self.sent) + forwarded
 
 
 @dataclass(frozen=True)
@@ -42,18 +46,18 @@ class Captures:
 
     def __init__(self, limit: Callable[[], int]) -> None:
         self._limit = limit
-        self._kept: dict[int, Capture] = {}  # oldest first
+        self._kept: OrderedDict[int, Capture] = OrderedDict()  # oldest first
         self._size = 0
 
     def add(self, capture: Capture) -> None:
-        if 0 < capture.size <= self._limit():
+        if (capture.sent or capture.forwarded) and capture.size <= self._limit():
             self._kept[capture.request_id] = capture
             self._size += capture.size
         self._trim()
 
     def _trim(self) -> None:
         while self._size > self._limit():
-            self._size -= self._kept.pop(next(iter(self._kept))).size
+            self._size -= self._kept.popitem(last=False)[1].size
 
     def get(self, request_id: int) -> Capture | None:
         self._trim()  # a reload may have lowered the limit
@@ -62,7 +66,7 @@ class Captures:
     def before(self, capture: Capture) -> list[Capture]:
         """Return the latest earlier captures of the same model, newest first."""
         same = (c for c in reversed(self._kept.values()) if c.model == capture.model)
-        return [c for c in same if c.request_id < capture.request_id][:_MOST_COMPARED]
+        return list(islice((c for c in same if c.request_id < capture.request_id), _MOST_COMPARED))
 
 
 def first_difference(capture: Capture, earlier: Iterable[Capture]) -> Difference | None:

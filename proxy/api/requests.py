@@ -21,7 +21,7 @@ from proxy.concurrency import BackgroundTasks, in_thread
 from proxy.errors import ApiError, BackendError, bad_request, cancelled, not_found
 from proxy.observe.history import REQUESTS_KEPT, History
 from proxy.observe.history_file import HistoryError
-from proxy.records import RequestRecord
+from proxy.records import Outcome, RequestRecord
 
 T = TypeVar("T")
 
@@ -59,10 +59,10 @@ class RequestRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        """List the running requests, then the waiting ones, and the latest `ended` ones."""
+        """List the running requests, the waiting ones by priority, and the latest `ended` ones."""
         count = min(whole_number(request, "ended"), _MOST_ENDED)
         ended = await self._latest_ended(count) if count else []
-        live = sorted(self._relay.exchanges.values(), key=lambda e: e.backend is None)
+        live = sorted(self._relay.exchanges.values(), key=_place_in_list)
         listed = live[: whole_number(request, "limit", len(live))]
         return uncached_json(
             {
@@ -188,6 +188,9 @@ async def from_history(query: Awaitable[T]) -> T:
 
 
 def _describe_ended(record: RequestRecord) -> dict[str, Any]:
+    usage = {name: record.usage and getattr(record.usage, name) for name in _USAGE_FIELDS}
+    if record.outcome is not Outcome.OK:  # /v1/messages says 0 until its last event
+        usage["generated_tokens"] = usage["generated_tokens"] or None
     return {
         "id": record.id,
         "at": record.at,
@@ -204,8 +207,12 @@ def _describe_ended(record: RequestRecord) -> dict[str, Any]:
         "queue_seconds": record.seconds.queue,
         "first_token_seconds": record.first_token_seconds,
         "total_seconds": record.seconds.total,
-        **{name: record.usage and getattr(record.usage, name) for name in _USAGE_FIELDS},
+        **usage,
     }
+
+
+def _place_in_list(exchange: Exchange) -> tuple[bool, int]:
+    return (False, 0) if exchange.backend else (True, -exchange.call.priority)
 
 
 def _phase_at_backend(exchange: Exchange) -> str:

@@ -50,9 +50,11 @@ class EventLog(Observer):
         parts = [f"{record.seconds.total:.2f} s" + (f" ({phases})" if phases else "")]
         if usage := record.usage:
             prompt = usage.prompt_tokens + usage.cached_tokens
-            parts.append(
-                f"{prompt} in ({usage.cached_tokens} cached), {usage.generated_tokens} out"
-            )
+            parts.append(f"{prompt} in ({usage.cached_tokens} cached)")
+            if record.outcome is Outcome.OK:
+                parts.append(f"{usage.generated_tokens} out")
+            elif usage.generated_tokens:
+                parts.append(f"at least {usage.generated_tokens} out")
             if (rate := usage.output_rate) is not None:
                 parts.append(f"{rate:.1f} tok/s")
             if (acceptance := usage.acceptance) is not None:

@@ -38,7 +38,7 @@ def test_requests_queue_for_a_slot_by_priority_and_can_be_cancelled(dealer):
         ]:
             replies[name] = pool.submit(dealer.chat, "one", headers=headers, id=name)
             eventually(lambda: len(live(dealer)) == len(replies) + 1)
-        first, title, agent, unwanted, person = live(dealer)
+        first, person, agent, unwanted, title = live(dealer)
         assert first["phase"] == "output" and first["generated_tokens"] >= 2
         assert {r["phase"] for r in (title, agent, person)} == {"slot"}
         assert [r["priority"] for r in (title, agent, person)] == ["low", "normal", "high"]

@@ -99,3 +99,12 @@ def test_a_load_that_nobody_reads_does_not_hold_up_the_shutdown(dealer):
     unread = dealer.post("/api/load", {"model": "slow"}, preload_content=False)
     assert dealer.stop() == 0
     assert json.loads(unread.read().splitlines()[-1])["event"] == "failed"
+
+
+def test_a_reply_that_broke_off_is_not_said_to_have_had_no_tokens(dealer):
+    dealer.start(layout(dealer))
+    body = {"model": "solo", "messages": [], "stream": True, "x": {"cut_after": 2}}
+    assert b"w1" in dealer.post("/v1/messages", body).data
+    [request] = dealer.get("/api/history").json()["requests"]
+    assert (request["prompt_tokens"], request["generated_tokens"]) == (10, None)
+    assert "12 in (2 cached)" in dealer.log() and " 0 out" not in dealer.log()

@@ -166,6 +166,8 @@ class StatusRoutes:
         """Answer with the median speeds of each setup: a model's group, build and flags."""
         db, name = self._history.db, request.query.get("model")
         known = await from_history(db.models())
+        if "latest" in request.query and known:
+            name = known[0]
         if name is None or name in known:  # it need not be configured any more
             names = [name]
         else:

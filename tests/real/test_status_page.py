@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -289,7 +290,8 @@ def test_a_request_shows_its_phases_its_cause_and_its_capture(page, dealer, visi
     visit({"echo": on(dealer, "solo", aliases=["e"])}, capture="1MiB")
     for time in ("10:00", "10:01<img src=x>"):
         messages = [{"role": "system", "content": f"It is {time}"}]
-        dealer.post(CHAT, {"model": "e", "messages": messages, "x": {"prefill": 0.2}})
+        body = {"model": "e", "messages": messages, "seed": 2**63 - 1, "x": {"prefill": 0.2}}
+        dealer.post(CHAT, body)
     latest = dealer.get("/api/history").json()["requests"][-1]
     press(page, f"Request {latest['id']}")
     dialog = page.get_by_role("dialog")
@@ -297,6 +299,7 @@ def test_a_request_shows_its_phases_its_cause_and_its_capture(page, dealer, visi
     expect(dialog.locator("mark")).to_have_text(["0", "1<img src=x>"])
     dialog.get_by_text("Body as forwarded").click()
     expect(dialog.locator("pre:visible")).to_contain_text('"model": "echo"')
+    expect(dialog.locator("pre:visible")).to_contain_text(f'"seed": {2**63 - 1}')
     press(page, "Close")
 
     dealer.chat("echo", stream=True, error_after=1).read()
@@ -319,6 +322,66 @@ def test_long_names_can_be_told_apart(page, dealer, visit):
     expect(row(page, "all").locator(".notice")).to_have_text("evicts 3 models")
     page.get_by_label("Length of the timeline").select_option("300")
     expect(page.locator(".axis span")).to_have_text(["5 min ago", "2.5 min ago", "now"])
+
+
+def test_recent_requests_can_be_read_in_half_a_screen(page, dealer, visit):
+    page.set_viewport_size({"width": 900, "height": 900})
+    visit({"qwen3-coder-30b": on(dealer, "solo")})
+    timings = {"cache_n": 70_000, "prompt_n": 9, "predicted_n": 99, "predicted_ms": 9, "draft_n": 9}
+    dealer.chat("qwen3-coder-30b", headers={"User-Agent": "client " * 9}, timings=timings)
+    dealer.chat("qwen3-coder-30b", status=500, error={})
+    expect(page.locator("#requests .result").nth(1)).to_have_text("500 backend error")
+    name = newest_request(page, "qwen3").locator(".name bdi")
+    assert name.evaluate("name => name.getClientRects().length") == 1
+    assert page.locator("#request-list").evaluate("box => box.scrollWidth == box.clientWidth")
+
+
+def test_a_page_left_open_overnight_gives_the_day_of_a_request(page, dealer, visit):
+    visit()
+    dealer.chat("solo")
+    ended = newest_request(page, "solo").locator(".time")
+    expect(ended).to_have_text(re.compile(r"^\d\d:"))
+    page.wait_for_timeout(1100)  # until the page has nothing new to show
+    page.clock.set_fixed_time(datetime.now() + timedelta(days=1))
+    expect(ended).to_have_text(re.compile("^[A-Z]"), timeout=10_000)
+
+
+def test_speeds_name_their_groups_and_plot_a_speed_by_the_clock(page, dealer, visit):
+    for group in ("solo", "pair"):
+        visit({"moved": on(dealer, group)})
+        dealer.chat("moved", timings={"prompt_n": 9, "predicted_n": 21})
+    page.reload()
+    expect(page.locator('#speeds [data-label="Group"]')).to_have_text(["pair", "solo"])
+    page.get_by_label("What to plot").select_option(label="Clocked tok/s")
+    expect(page.locator("#speeds circle")).to_have_count(2)
+
+
+def test_a_history_that_does_not_answer_holds_up_nothing_else(page, dealer, visit):
+    unanswered = []
+    page.route("**/api/speeds*", lambda route: unanswered.append(route))
+    page.add_init_script("AbortSignal.timeout = () => undefined")
+    visit()
+    expect(page.locator("#connection")).to_have_text("Live")
+    dealer.chat("solo")
+    expect(state(page, "solo")).to_have_text("loaded")
+    unanswered[0].abort()
+    expect(page.locator("#speed-panel")).to_contain_text("does not answer")
+
+
+def test_a_busy_day_s_timeline_has_few_bars_and_keeps_its_crashes(page, visit):
+    now = datetime.now().timestamp()
+    spans = [
+        {"launch": n, "model": "solo", "cards": ["ROCm0"], "stop_reason": "conflict"}
+        | {"started": now - 80 * n - 80, "stopped": now - 80 * n - 1}
+        for n in range(1000)
+    ]
+    for span in spans[500:505]:
+        span["stop_reason"] = "crash"
+    history = {"latest": 1, "requests": [], "spans": spans}
+    page.route("**/api/history*", lambda route: route.fulfill(json=history))
+    visit()
+    expect(page.locator(".bar.broken")).to_have_count(5)
+    assert 200 < page.locator(".bar").count() < 310
 
 
 def test_a_reply_still_counts_after_its_model_is_renamed(page, dealer, visit):

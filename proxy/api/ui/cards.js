@@ -5,6 +5,7 @@ import { actionButton, byId, h, meter, shortName, update } from "./dom.js";
 import { clock, duration, gibibytes, percent, whole } from "./format.js";
 
 const WINDOWS = [60, 120, 300, 900, 3600, 4 * 3600, 86400];
+const BARS_ACROSS = 300; // of the narrowest, which is 3 pixels
 const STOP_REASONS = {
   conflict: "evicted",
   abandoned: "abandoned",
@@ -17,6 +18,8 @@ const STOP_REASONS = {
 };
 
 let drawn = null;
+
+const isBroken = (span) => ["crash", "load_failed"].includes(span.stop_reason);
 
 /** `launch` alone would not do, since it starts again with each run of the proxy. */
 export const spanKey = (span) => `${span.started} ${span.launch}`;
@@ -84,15 +87,17 @@ function sensors({ vram_used: used, vram_total: total, busy, watts, celsius }) {
 
 function track(card, spans, now, length, stamp) {
   // Models that share the card at one time get a lane each.
-  const ends = [];
-  const bars = spans
-    .filter((span) => span.cards.includes(card))
-    .map((span) => {
-      const free = ends.findIndex((end) => end <= span.started);
-      const lane = free < 0 ? ends.length : free;
-      ends[lane] = span.stopped ?? Infinity;
-      return bar(span, lane, now, length);
-    });
+  const [ends, covered] = [[], []];
+  const own = spans.filter((span) => span.cards.includes(card));
+  const bars = own.map((span) => {
+    const free = ends.findIndex((end) => end <= span.started);
+    const lane = free < 0 ? ends.length : free;
+    ends[lane] = span.stopped ?? Infinity;
+    // A busy day has more bars than pixels, so those that another would cover are left out.
+    if (own.length > BARS_ACROSS && ends[lane] < covered[lane] && !isBroken(span)) return null;
+    covered[lane] = ends[lane] + length / BARS_ACROSS;
+    return bar(span, lane, now, length);
+  });
   const attributes = { style: `--lanes:${ends.length || 1}`, role: "img", "aria-label": `Timeline of ${card}` };
   return h("div.track", { ...attributes, "data-stamp": stamp }, bars);
 }
@@ -116,7 +121,7 @@ function bar(span, lane, now, length) {
   ];
   const attributes = {
     "data-key": spanKey(span),
-    class: ["crash", "load_failed"].includes(span.stop_reason) && "broken",
+    class: isBroken(span) ? "broken" : end - start < length / BARS_ACROSS && "thin",
     style: style.join(";"),
     title: story.filter(Boolean).join(", "),
   };

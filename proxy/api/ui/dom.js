@@ -72,7 +72,7 @@ export function actionButton(action, subject, label, description, attributes) {
   return h("button", { "data-action": action, "data-subject": subject, "aria-label": description, ...attributes }, label);
 }
 
-/** A name that gives up its middle when there is no room, since quantisations differ at the end. */
+/** A name that gives up its middle when there is no room, since quantisations and addresses differ at the end. */
 export function shortName(name) {
   const characters = [...name];
   const ending = characters.splice(-NAME_ENDING).join("");

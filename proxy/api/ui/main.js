@@ -5,7 +5,7 @@ import { Refusal, hasKey, read, setKey } from "./api.js";
 import { showCards, spanKey } from "./cards.js";
 import { colourOf } from "./colours.js";
 import { byId, h, update } from "./dom.js";
-import { clock, rate } from "./format.js";
+import { clock, rate, today } from "./format.js";
 import { followLog, offerSources, restartLog } from "./log.js";
 import { showModels } from "./models.js";
 import { closeRequest, followRequest } from "./request.js";
@@ -33,7 +33,7 @@ function refresh() {
 async function poll() {
   const [fresh, requests] = await Promise.all([read("status"), read("requests", { limit: IN_FLIGHT_SHOWN })]);
   if (fresh.started !== status?.started) {
-    past = { latest: null, requests: [], spans: new Map() };
+    past = { latest: null, shownOn: null, requests: [], spans: new Map() };
     restartLog();
     closeRequest();
   }
@@ -43,8 +43,9 @@ async function poll() {
   // Without `after`, the answer includes the proxy's earlier runs.
   const history = await read("history", past.latest === null ? {} : { after: past.latest });
   if (history.latest !== past.latest) note(history);
+  followSpeeds(); // not awaited, since a slow disk must not stop the rest of the page
   show();
-  await Promise.all([followLog(), followRequest(inFlight.requests), followSpeeds()]);
+  await Promise.all([followLog(), followRequest(inFlight.requests)]);
 }
 
 function note({ latest, requests, spans }) {
@@ -55,7 +56,7 @@ function note({ latest, requests, spans }) {
   for (const span of kept) if (span.cards.length && span.kind !== "hold") colourOf(span.model);
   past.requests = [...past.requests, ...requests].slice(-REQUESTS_SHOWN);
   if (requests.length || past.latest === null) {
-    showEnded(past.requests);
+    past.shownOn = null;
     outdateSpeeds();
   }
   past.latest = latest;
@@ -79,6 +80,9 @@ function show() {
   showCards(status, past);
   showModels(status);
   showInFlight(inFlight, waiting);
+  // After midnight, yesterday's times need their date.
+  if (past.shownOn !== today()) showEnded(past.requests);
+  past.shownOn = today();
 }
 
 function showConnection(error) {

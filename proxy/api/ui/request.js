@@ -3,7 +3,7 @@
 import { read } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { clock, duration, percent, rate, whole } from "./format.js";
-import { PHASES, progress, promptLength, result } from "./requests.js";
+import { PHASES, outputLength, progress, promptLength, result } from "./requests.js";
 
 const dialog = byId("request");
 let shown = null;
@@ -58,8 +58,9 @@ function statistics(r) {
     r.clocked_rate && `output ${rate(r.clocked_rate)} tok/s by the proxy's clock`,
     r.acceptance != null && `${percent(r.acceptance)} of drafts accepted`,
   ];
+  const output = outputLength(r);
   return {
-    usage: r.prompt_tokens != null && `${whole(promptLength(r))} in (${whole(r.cached_tokens)} cached), ${whole(r.generated_tokens)} out`,
+    usage: r.prompt_tokens != null && `${whole(promptLength(r))} in (${whole(r.cached_tokens)} cached)${output ? `, ${output} out` : ""}`,
     speeds: speeds.filter(Boolean).join(", "),
   };
 }
@@ -95,9 +96,11 @@ function difference({ earlier_request: other, path, earlier, later }) {
   return h("div", null, heading, h("dl", null, excerpt("Then", earlier), excerpt("Now", later)));
 }
 
+/** Numbers keep their own digits, since JavaScript would round a 64-bit seed. */
 function indented(text) {
+  const exact = (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value);
   try {
-    return JSON.stringify(JSON.parse(text), null, 2);
+    return JSON.stringify(JSON.parse(text, exact), null, 2);
   } catch {
     return text;
   }

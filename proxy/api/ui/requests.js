@@ -1,7 +1,7 @@
 // The tables of requests: those in flight with what they wait for, and those that have ended.
 
 import { swatch } from "./colours.js";
-import { actionButton, byId, h, meter, numberColumn as number, table, update } from "./dom.js";
+import { actionButton, byId, h, meter, numberColumn as number, shortName, table, update } from "./dom.js";
 import { clock, counted, duration, percent, rate, whole } from "./format.js";
 
 const WAITS_SHOWN = 5; // the longest; more would push the requests out of view
@@ -18,9 +18,14 @@ export const PHASES = {
 
 export const promptLength = (r) => (r.prompt_tokens == null ? null : r.prompt_tokens + r.cached_tokens);
 
+/** A reply that broke off never got its final count, so it has only the last that was known. */
+export function outputLength({ outcome, generated_tokens: tokens }) {
+  return tokens == null || outcome === "ok" ? whole(tokens) : `${whole(tokens)}+`;
+}
+
 const ID = { title: "ID", kind: "id", cell: (r) => actionButton("open", r.id, `${r.id}`, `Request ${r.id}`, { class: "link" }) };
 const MODEL = { title: "Model", kind: "name", cell: (r) => (r.model ? [swatch(r.model), h("bdi", null, r.model)] : null) };
-const CLIENT = { title: "Client", kind: "client", cell: (r) => h("bdi", { title: r.client }, r.client) };
+const CLIENT = { title: "Client", kind: "client", cell: (r) => h("div", { title: r.client }, shortName(r.client)) };
 const IN_FLIGHT = [
   ID,
   MODEL,
@@ -39,7 +44,7 @@ const ENDED = [
   number("Waited", "For cards, the load and a slot", (r) => (r.queue_seconds < 0.05 ? null : duration(r.queue_seconds))),
   number("In", "Prompt tokens", (r) => whole(promptLength(r))),
   number("Cached", "The share of the prompt that was reused", cached),
-  number("Out", "Generated tokens", (r) => whole(r.generated_tokens)),
+  number("Out", "Generated tokens. With a +, the last count before the reply broke off", outputLength),
   number("Tok/s", SPEED_HINT, (r) => rate(r.output_rate)),
   number("Accepted", "The share of drafted tokens that were accepted", (r) => percent(r.acceptance)),
   number("Total", "From arrival to the last byte", (r) => duration(r.total_seconds)),

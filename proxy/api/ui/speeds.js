@@ -8,9 +8,10 @@ import { clock, percent, rate, whole } from "./format.js";
 const PLOTTED = 5; // of the latest setups
 const PAUSE_MS = 15000; // the query is the proxy's dearest, so it is repeated only this often
 const [chooser, measure] = [byId("speed-model"), byId("speed-measure")];
-const FORMATS = { output_rate: rate, prefill_rate: whole, acceptance: percent };
+const FORMATS = { output_rate: rate, clocked_rate: rate, prefill_rate: whole, acceptance: percent };
 const COLUMNS = [
   { title: "Since", kind: "name", cell: (s) => [h("i.swatch", s.colour ? { style: s.colour } : { class: "off" }), clock(s.first_at)] },
+  { title: "Group", cell: (s) => setups.some((other) => other.group !== s.group) && s.group },
   { title: "Build", cell: (s) => (s.build ? h("span", { title: s.flags }, s.build) : null) },
   number("Replies", "The latest that the medians are taken over", (s) => whole(s.overall.replies)),
   number("Tok/s", "Median output speed", (s) => rate(s.overall.output_rate)),
@@ -21,6 +22,7 @@ const COLUMNS = [
 
 let setups = [];
 let isStale = true;
+let isAsking = false;
 let askedAt = -Infinity;
 
 /** Has `followSpeeds` ask again: in a while, or at once. */
@@ -30,21 +32,22 @@ export function outdateSpeeds(atOnce = false) {
 }
 
 export async function followSpeeds() {
-  if (!isStale || performance.now() - askedAt < PAUSE_MS) return;
-  [isStale, askedAt] = [false, performance.now()];
+  if (isAsking || !isStale || performance.now() - askedAt < PAUSE_MS) return;
+  [isAsking, isStale, askedAt] = [true, false, performance.now()];
   try {
     const chosen = chooser.value;
-    const model = chosen || (await read("speeds")).setups.sort((a, b) => b.last_at - a.last_at)[0]?.model;
-    const answer = model ? await read("speeds", { model }) : { models: [], setups: [] };
+    const answer = await read("speeds", chosen ? { model: chosen } : { latest: 1 });
     if (chooser.value !== chosen) return;
-    update(chooser, answer.models.sort().map((name) => h("option", { value: name, "data-key": name }, name)));
-    chooser.value = model;
+    update(chooser, answer.models.toSorted().map((name) => h("option", { value: name, "data-key": name }, name)));
+    chooser.value = chosen || answer.models[0];
     setups = answer.setups.reverse().map((setup, n) => ({ ...setup, colour: n < PLOTTED && nthColour(n) }));
     showSpeeds();
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
     isStale = true;
     update(byId("speed-panel"), h("p.empty", null, error.message));
+  } finally {
+    isAsking = false;
   }
 }
 

@@ -85,7 +85,7 @@ class Reply:
             compat.set_reset_on_close(self._request, True)
         await self._send(self.response.prepare, self._request)
         if self.response.content_type == "text/event-stream":
-            self.watcher = StreamWatcher()
+            self.watcher = StreamWatcher(self._call.prompts)
             if opening := compat.opening_event(self._call):
                 await self.write(opening)
 

@@ -31,6 +31,7 @@ GENERATING_ROUTES = {
     "/completions": "/completion",
     "/infill": "/infill",
 }
+_TAKE_LISTS = ("/completion", "/v1/completions")
 
 Choose = Callable[[str | None], Target]
 
@@ -61,6 +62,7 @@ class Call:
     sent_body: bytes | None = None  # the client's own, until it has been captured
     content_type: str | None = None  # None keeps the client's
     streams: bool = False
+    prompts: int = 1  # a completion may have a list of them, and has an answer for each
     takes_slot: bool = False
     answers_in_json: bool = True  # False where the reply may be audio, or anything else
     chat_page_name: str | None = None  # the model's name in llama.cpp's chat page, if that asks
@@ -112,9 +114,16 @@ def plain_call(
         generates=generates,
         takes_slot=generates is not None,
         fields=fields,
+        prompts=_count_prompts(fields) if fields and generates in _TAKE_LISTS else 1,
         streams=fields is not None and fields.get("stream") is True,
         answers_in_json=answers_in_json,
     )
+
+
+def _count_prompts(fields: dict[str, Any]) -> int:
+    """Return the number of prompts. A list that has a token in it is a single one."""
+    prompt = fields.get("prompt")
+    return len(prompt) if isinstance(prompt, list) and int not in map(type, prompt) else 1
 
 
 def backend_path(request: web.Request, route: str) -> str:

@@ -30,9 +30,10 @@ _LONGEST_LINE = 64 << 20  # a longer one is passed on, but not looked at
 class StreamWatcher:
     """Follows a stream in any of llama-server's dialects, however its bytes are cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompts: int = 1) -> None:
         self.tokens = 0  # estimated, as events since the first that had text
         self.error: str | None = None
+        self._unanswered = prompts if prompts > 1 else 0  # counted only for a list of prompts
         self._partial = bytearray()
         self._recent: deque[bytes] = deque(maxlen=6)
         self._final_timings: list[Any] = []  # one for each choice
@@ -45,6 +46,8 @@ class StreamWatcher:
         if not (lines := chunk if is_whole else self._whole_lines(chunk)):
             return self._partial.startswith(b"data:")
         self._recent.append(lines)
+        if self._unanswered > 0:
+            self._unanswered -= len(_END_OF_CHOICE.findall(lines))
         events = lines.count(b"data:")
         if b'"ping"' in lines:
             events -= len(_PING.findall(lines))
@@ -71,6 +74,8 @@ class StreamWatcher:
         tail = b"".join((*self._recent, self._partial))
         if _DONE.search(tail):
             return True
+        if self._unanswered > 0:
+            return False
         ended: dict[bytes | None, bool] = {}  # with n above 1, one choice's end is not the reply's
         for line in tail.split(b"\n"):
             if (ends := bool(_END_OF_CHOICE.search(line))) or _UNFINISHED.search(line):

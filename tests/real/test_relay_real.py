@@ -113,6 +113,7 @@ def test_a_list_of_prompts_that_is_cut_after_its_first_answer(dealer, llama_serv
         lambda: not dealer.get("/slots").json()[0]["is_processing"], what="the prefill stops"
     )
     assert dealer.get("/slots").json()[0]["n_prompt_tokens"] < 30_000
+    assert outcome(1) == "cancelled"
 
     _, lines = after_first_answer("word " * 30_000)
     files = Path(f"/proc/{dealer.process.pid}/task").glob("*/children")

@@ -93,6 +93,13 @@ def test_the_end_of_one_choice_is_not_the_end_of_the_reply():
     assert watch(choice(1, None), choice(0, "stop"), choice(1, "stop")).finished
 
 
+def test_a_list_of_prompts_is_finished_only_when_each_has_its_answer():
+    watcher = StreamWatcher(prompts=2)
+    for index, is_last in enumerate([False, True]):
+        watcher.feed(data({"index": index, "stop": True}))
+        assert watcher.finished == is_last
+
+
 def test_usage_counts_tokens_but_feeds_no_rate():
     start = {
         "message": {"usage": {"input_tokens": 4, "cache_read_input_tokens": 6, "output_tokens": 0}}

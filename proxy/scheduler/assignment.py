@@ -160,11 +160,13 @@ class Assignment:
                 planner.reserve(name, cards, min(ahead.needed_by, end))
 
     def _take_free_cards(self, spec: ModelSpec, free: list[Option]) -> None:
-        state = self._state
         if not free:
-            state.refuse_all(spec.name, Refusal.NO_FREE_CARDS, f"{spec.name} has no free cards")
+            self._refuse_no_free_cards(spec.name)
         elif usable := self._past_backoff(spec, free):
             self._launch(spec, usable[0].placement, Reason.REQUEST)
+
+    def _refuse_no_free_cards(self, model: str) -> None:
+        self._state.refuse_all(model, Refusal.NO_FREE_CARDS, f"{model} has no free cards")
 
     def _advance_plan(self, model: str, plan: Plan, victims: list[Backend]) -> None:
         """Take a plan through inspection, the end of the victims' time slices, and draining."""
@@ -310,6 +312,8 @@ class Assignment:
         """Launch on one of the `free_options`, or clear it for a later pass."""
         for victim in free.victims:
             self._drain(victim, spec.name)
+            # Tickets that waited for the victim's load would launch it again on the same cards.
+            self._refuse_no_free_cards(victim.spec.name)
         return None if free.victims else self._launch(spec, free.placement, reason)
 
     def _launch(self, spec: ModelSpec, placement: Placement, reason: Reason) -> Backend:

@@ -330,7 +330,8 @@ class Dispatcher:
         """Start a backend and watch it, until it fails or this is cancelled for its eviction."""
         model, began = backend.model, time.monotonic()
         try:
-            await self._memory.wait_for_cards(backend.info.cards)
+            if not model.is_remote:  # this pauses measuring until a local load has ended
+                await self._memory.wait_for_cards(backend.info.cards)
             self._loading.add(backend.info.id)
             try:
                 await backend.start()

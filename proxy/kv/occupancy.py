@@ -55,9 +55,11 @@ class Slot:
             return True
         if held.is_exact:
             return held.is_about(tokens) and not status.is_processing
+        if tokens == held.earlier_tokens:
+            return False
         held.contents = replace(held.contents, tokens=tokens)
         held.is_exact = not status.is_processing
-        return tokens > 1 and tokens != held.earlier_tokens
+        return tokens > 1
 
 
 @dataclass(eq=False)

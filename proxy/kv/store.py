@@ -92,6 +92,7 @@ class Store:
         self.settings = settings
         self.weights_bytes: dict[str, int] = {}  # of the models that have been loaded
         self._folder = folder
+        self._recorded_folder: Path | None = None
         self._needed = needed
         self._snapshots: dict[str, Snapshot] = {}
         self._losses: deque[tuple[str, Prompt, str]] = deque(maxlen=64)
@@ -118,9 +119,15 @@ class Store:
             self._folder = folder
 
     async def empty_former_folder(self, record: Path) -> None:
-        """Empty the folder that `record` names, if it is another, and name this one there."""
-        if former := await in_thread(record_folder, record, self._folder):
-            self._empty(former)
+        """Write the present folder to `record`, and empty the one that it named before.
+
+        It acts once for each folder, since a second proxy may write its own to the same record.
+        """
+        if (folder := self._folder) != self._recorded_folder:
+            former = await in_thread(record_folder, record, folder)
+            self._recorded_folder = folder
+            if former:
+                self._empty(former)
 
     def create_slot_folder(self) -> Path:
         """Return a new folder for a backend's --slot-save-path. Blocks."""

@@ -84,7 +84,7 @@ class Dispatcher:
         self._tickets = itertools.count(1)
         self._waiting: dict[int, Lease] = {}
         self._holds: dict[int, Hold] = {}
-        self._loads: dict[str, Lease] = {}  # those that no request waits for, by model
+        self._loads: dict[str, Lease] = {}  # the leases of `load`, by model
         self._backends: dict[int, Backend] = {}
         self._running: dict[int, asyncio.Task[None]] = {}  # by backend, until it is evicted
         self._loading: set[int] = set()  # the backends that are starting
@@ -115,7 +115,7 @@ class Dispatcher:
         return targets[names.index(self._scheduler.readiest(names, time.monotonic()))]
 
     async def prepare(self, model: Model) -> None:
-        """Bring what the scheduler knows of a model up to date. Call it before `lease`."""
+        """End a failed model's back-off if its files have changed. Call it before `lease`."""
         if (before := self._stamps_at_failure.get(model.name)) is None:
             return
         if await self._stamps(model) not in (before, None):
@@ -132,7 +132,7 @@ class Dispatcher:
         needs_slot: bool = False,
         tentative: bool = False,
     ) -> Lease:
-        """Ask for a backend."""
+        """Queue a ticket for the model. `events.Requested` explains the arguments."""
         ticket = next(self._tickets)
         lease = self._waiting[ticket] = Lease(ticket)
         self._submit(
@@ -293,7 +293,7 @@ class Dispatcher:
             self._observers.tell(lambda observer: observer.loaded(hold.info, 0))
 
     async def _size(self, model: str) -> None:
-        """Size a model, and again if a reload has overtaken that."""
+        """Size a model, and again if the configuration was reloaded meanwhile."""
         sized_for = None
         while sized_for is not self._catalog():
             sized_for = self._catalog()
@@ -361,7 +361,7 @@ class Dispatcher:
         self._tasks.start(self._stop(backend, running))
 
     async def _stop(self, backend: Backend, running: asyncio.Task[None]) -> None:
-        """Stop a backend. If that raises, its cards are never given to another."""
+        """Stop a backend. If that raises, Stopped is not sent, so its cards stay taken."""
         await asyncio.wait([running])
         await backend.stop()
         del self._backends[backend.info.id]
@@ -384,7 +384,7 @@ class Dispatcher:
             self._stamps_at_failure[model.name] = stamps
 
     async def _stamps(self, model: Model) -> Hashable:
-        """Return something that changes with the model's files, or None if they are slow."""
+        """Return the stamps of the model's files, or None if reading them times out."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STAMP_TIMEOUT):
                 return await self._stamping.run(

@@ -55,15 +55,15 @@ class HandOvers(Observer):
             self._own[record.model] = usage.prompt_seconds / usage.prefilled_tokens
 
     def forget(self) -> None:
-        """Measure afresh, as after a reload."""
+        """Forget the hand-overs' speeds, which a reload may have changed."""
         self._handed_over.clear()
 
     def would_pay(self, model: Model, turn: Turn, load_seconds: float) -> bool:
         """Return whether to hand a turn over. A speed that is not known yet counts in favour."""
         if model.prefill is None or (tokens := turn.uncached_tokens()) < model.prefill.min_tokens:
             return False
-        own, there = self._own.get(model.name), self._handed_over.get(model.name, 0)
-        return own is None or load_seconds + tokens * there < tokens * own
+        own, handed_over = self._own.get(model.name), self._handed_over.get(model.name, 0)
+        return own is None or load_seconds + tokens * handed_over < tokens * own
 
     async def prefill_on(self, backend: Backend, turn: Turn, work: Work) -> None:
         """Prefill and store a turn, unless the backend fails or has to give up its cards first."""
@@ -71,7 +71,7 @@ class HandOvers(Observer):
             return
         began = time.monotonic()
         with backend.health.watching(work):
-            usage = await first_of(turn.hand_over(backend.slot_cache), _ends(backend))
+            usage = await first_of(turn.hand_over(backend.slot_cache), _until_evicted(backend))
         if usage is None:
             return
         seconds, name = time.monotonic() - began, backend.model.name
@@ -82,6 +82,6 @@ class HandOvers(Observer):
             self._handed_over[name] = (seconds + save_seconds) / usage.prefilled_tokens
 
 
-async def _ends(backend: Backend) -> Usage | None:
+async def _until_evicted(backend: Backend) -> Usage | None:
     await backend.evicted.wait()
     return None

@@ -23,10 +23,10 @@ SAVE_TIMEOUT = 120.0
 _LEAST_READ_TIMEOUT = 300.0
 _READ_TIMEOUT_PER_GIB = 60.0  # enough for a disk that reads 18 MB/s
 _MOST_READ_TIMEOUT = 1500.0  # below the default of timeouts.batch, which would stop the backend
-_QUESTION_TIMEOUT = 60.0  # build 9222 answers /slots only between batches
+_DEFAULT_TIMEOUT = 60.0  # build 9222 answers /slots only between batches
 _TOKEN_TIMEOUT = 900.0  # even one token may have to wait for another slot's whole prefill
 
-_RECORDED, _COMPARED = 40, 10
+_RECORDED, _COMPARED = 40, 10  # of a prediction's likeliest tokens
 _LEAST_LOGPROB = -60.0  # further down, llama.cpp's probabilities round to zero
 _UNRELATED_TOKEN = 300
 
@@ -61,7 +61,7 @@ class SlotStatus(BaseModel):
 
     @property
     def tokens(self) -> int | None:
-        """How many it holds. Build 9222 does not say."""
+        """The number of tokens in the slot. None on build 9222, which does not report it."""
         return 0 if self.id_task is None else self.n_prompt_tokens
 
 
@@ -99,7 +99,7 @@ class _Position(BaseModel):
 
 
 class _PrefillTimings(BaseModel):
-    """The part of a completion's timings that tells of its prompt."""
+    """The part of a completion's timings that is about its prompt."""
 
     cache_n: int
     prompt_per_second: float | None = None
@@ -114,7 +114,7 @@ class _Completion(BaseModel):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What a model predicts after a prompt, and what getting there took."""
+    """What a model predicts after a prompt, with the statistics of that prefill."""
 
     prediction: Prediction
     cached_tokens: int
@@ -154,7 +154,7 @@ class SlotCalls:
         return orjson.dumps(listed).decode() if listed and isinstance(listed, list) else ""
 
     async def slots(self) -> list[SlotStatus]:
-        """Return the slots, or none of them under --no-slots."""
+        """Return the slots, or an empty list under --no-slots."""
         try:
             return _parse(list[SlotStatus], "/slots", await self._call("/slots"))
         except BackendStatusError:
@@ -172,11 +172,11 @@ class SlotCalls:
         await self._call(f"/slots/{slot}?action=erase", {}, _LEAST_READ_TIMEOUT)
 
     async def reset(self, slot: int) -> None:
-        """Put one unrelated token into a slot, which has three effects that nothing else has.
+        """Put one unrelated token into a slot. Unlike `erase`, that has three effects.
 
-        What the slot held goes to the RAM cache. The slot's next request looks in that cache, as
-        it does not in an empty slot. And the slot takes on the server's LoRA adapters, without
-        which its next request would clear a restored state.
+        What the slot held is parked. The slot's next request searches the RAM cache, which a
+        request in an empty slot does not. And the slot takes on the server's LoRA adapters,
+        without which its next request would clear a restored state.
         """
         request = {"prompt": [_UNRELATED_TOKEN], "n_predict": 0, "cache_prompt": False}
         await self._call("/completion", request | {"id_slot": slot}, _TOKEN_TIMEOUT)
@@ -228,7 +228,7 @@ class SlotCalls:
         return next((status for status in await self.slots() if status.id == slot), None)
 
     async def _call(
-        self, path: str, payload: object = None, timeout: float | None = _QUESTION_TIMEOUT
+        self, path: str, payload: object = None, timeout: float | None = _DEFAULT_TIMEOUT
     ) -> Any:
         try:
             async with asyncio.timeout(timeout):

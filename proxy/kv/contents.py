@@ -8,7 +8,7 @@ from proxy.kv.prompt import Prompt
 _MOST_MARKS = 256
 # llama-server makes checkpoints this many tokens, and a microbatch more, before a prompt's end.
 _CHECKPOINT_OFFSET = 4
-_CHECKPOINT_SPACING = 8192  # what it thins them to once it has too many
+_CHECKPOINT_SPACING = 8192  # the tokens that it leaves between checkpoints once it has too many
 
 
 class Mark(NamedTuple):
@@ -28,12 +28,11 @@ class Contents:
     marks: tuple[Mark, ...] = ()
     # The tokens before each checkpoint. None for plain attention, which rewinds to any token.
     checkpoints: tuple[int, ...] | None = None
-    most_checkpoints: int = (
-        0  # how many there may be, since the server's thinning is hard to follow
-    )
+    # An upper bound on their number, since `checkpoints` only approximates the server's thinning.
+    most_checkpoints: int = 0
 
     def reusable(self, prompt: Prompt) -> int:
-        """Estimate the tokens that a backend which holds this need not prefill of `prompt`."""
+        """Estimate how many of the prompt's tokens a backend can reuse from these contents."""
         if prompt.extends(self.prompt):
             return self.tokens
         shared = self.shared_tokens(prompt)
@@ -53,8 +52,8 @@ class Contents:
     def useful_checkpoints(self, made: list[int]) -> set[int]:
         """Choose those of the server's checkpoints that a later turn is likely to go back to.
 
-        The newest two serve a reply that is rendered anew. The ends of the last two questions
-        serve an edited question, and a template that drops a run of tool calls' reasoning.
+        The newest two are for a chat template that renders the last reply differently. Those at the
+        last two questions are for an edited question, and a template that drops old reasoning.
         """
         questions = [mark.tokens for mark in self.marks if mark.is_question][-2:]
         before = (max((n for n in made if n <= end), default=0) for end in questions)

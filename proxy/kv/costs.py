@@ -10,12 +10,12 @@ from proxy.kv.store import Manifest
 from proxy.records import Usage
 
 LEAST_TOKENS = 32  # fewer are never worth a save or a restore
-_WRITE_ALLOWANCE = 5  # times a conversation's size, for the saves that could be put off
-_UNNOTICED_SECONDS = 0.25
+_WRITE_ALLOWANCE = 5  # times a conversation's size: the most that its optional saves may write
+_NEGLIGIBLE_SECONDS = 0.25  # a save or a restore that is this quick always pays
 _RATE_SAMPLE_TOKENS = 256  # a shorter prefill is mostly overhead
-_SPEED_SAMPLE_SECONDS = 0.5  # and so is a shorter save
+_SPEED_SAMPLE_SECONDS = 0.5  # a shorter save is mostly overhead
 _ASSUMED_BYTES_PER_SECOND = 1e9
-_MEMORY_SECONDS = 3600  # after that, a disk that was slow or full gets another try
+_DISK_RETRY_SECONDS = 3600  # after that, a disk that was slow or full gets another try
 _KEPT_CHECKPOINTS = 4
 
 
@@ -24,7 +24,7 @@ class Sizes:
     """The bytes that a conversation is expected to take."""
 
     whole: int  # in the server's RAM cache, and in the file that it saves
-    trimmed: int
+    trimmed: int  # as a sealed snapshot
 
 
 class Costs:
@@ -38,7 +38,7 @@ class Costs:
         self._forget_at = math.inf
 
     def learn_size(self, manifest: Manifest) -> None:
-        """Take sizes from the longest sealed snapshot, where the fixed parts distort least."""
+        """Keep the longest sealed snapshot to estimate from: its fixed parts matter least."""
         known = self._largest
         is_other = known is None or known.identity != manifest.identity
         if is_other or (known and manifest.contents.tokens > known.contents.tokens):
@@ -52,15 +52,19 @@ class Costs:
     def learn_save(self, size: int, seconds: float) -> None:
         if seconds >= _SPEED_SAMPLE_SECONDS:
             self._bytes_per_second = size / seconds
-            self._forget_at = time.monotonic() + _MEMORY_SECONDS
+            self._forget_at = time.monotonic() + _DISK_RETRY_SECONDS
 
     def learn_failure(self, size: int) -> None:
-        """Rule out saves of about this size, since a failed one costs the most and gains least."""
+        """Rule out saves of about this size or more for a while, since one has failed."""
         self._failed_bytes = min(self._failed_bytes, 0.75 * size)
-        self._forget_at = time.monotonic() + _MEMORY_SECONDS
+        self._forget_at = time.monotonic() + _DISK_RETRY_SECONDS
 
     def sizes(self, contents: Contents, window: int) -> Sizes:
-        """Estimate sizes. A checkpoint copies the part of a state that does not grow for ever."""
+        """Estimate a conversation's sizes from the longest snapshot's.
+
+        A state has a part that grows with its tokens, and a fixed part (the window, or the
+        recurrent state). Each checkpoint is a copy of the fixed part.
+        """
         if (known := self._largest) is None:
             return Sizes(0, 0)
         tokens, fixed = known.contents.tokens, float(known.checkpoint_bytes)
@@ -75,20 +79,20 @@ class Costs:
         return tokens / self.prefill_rate if self.prefill_rate else math.inf
 
     def objection_to_save(self, size: int, unsaved_tokens: float) -> str | None:
-        """Return why writing `size` bytes would not finish or not pay, if so."""
+        """Return why a save of `size` bytes would not finish or not pay, or None if it would."""
         seconds = self._transfer_seconds(size)
         if size >= self._failed_bytes:
             return "a save of that size has failed within the last hour"
         if seconds > SAVE_TIMEOUT:
             return "the disk is too slow to finish the save in time"
-        # The state has to be read again too.
-        if seconds > _UNNOTICED_SECONDS and 2 * seconds > self.prefill_seconds(unsaved_tokens):
+        # Twice the time, since the restore takes as long as the save.
+        if seconds > _NEGLIGIBLE_SECONDS and 2 * seconds > self.prefill_seconds(unsaved_tokens):
             return "saving and restoring it would take longer than its prefill"
         return None
 
     def restore_pays(self, size: int, gained_tokens: float) -> bool:
         seconds = self._transfer_seconds(size)
-        is_quick = seconds <= max(_UNNOTICED_SECONDS, self.prefill_seconds(gained_tokens))
+        is_quick = seconds <= max(_NEGLIGIBLE_SECONDS, self.prefill_seconds(gained_tokens))
         return gained_tokens >= LEAST_TOKENS and is_quick
 
     def _transfer_seconds(self, size: int) -> float:

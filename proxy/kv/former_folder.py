@@ -23,5 +23,5 @@ def record_folder(record: Path, folder: Path) -> Path | None:
         former = _Record.model_validate_json(record.read_bytes()).folder
     if former != folder:
         write_json(record, _Record(folder=folder))
-    # A folder that was moved and left a link behind is still in use.
+    # If one path is a symlink to the other, the former folder is still in use.
     return former if former and former.resolve() != folder.resolve() else None

@@ -14,7 +14,7 @@ from proxy.concurrency import in_thread
 from proxy.kv.model_cache import KvStats, ModelCache
 from proxy.kv.prompt import is_single_prompt, read_prompt, with_extra_params
 from proxy.kv.slot_cache import SlotCache
-from proxy.kv.slot_keeper import Stopwatch, Visit
+from proxy.kv.slot_keeper import Attempt, Stopwatch
 from proxy.kv.store import Snapshot, Store
 from proxy.kv.transfers import RestoreError, Verification
 from proxy.llama import flags
@@ -34,14 +34,14 @@ class Turn:
     """One generating request, from its arrival to its end."""
 
     def __init__(
-        self, request_id: int | str, request: Visit, model: ModelCache, caches: list[SlotCache]
+        self, request_id: int | str, request: Attempt, model: ModelCache, caches: list[SlotCache]
     ) -> None:
         self._id = request_id
         self._request = request  # each attempt gets a copy
         self._prompt = request.prompt
         self._model = model
         self._caches = caches  # of the model's backends at this moment
-        self._attempt: tuple[SlotCache, Visit] | None = None
+        self._current: tuple[SlotCache, Attempt] | None = None
         self._head_usage: Usage | None = None
         self._is_handed_over = False
         if model.is_enabled and request.is_savable and model.is_long(request.prompt):
@@ -75,7 +75,7 @@ class Turn:
         if self._held_tokens() - self._stored_tokens() > self.uncached_tokens():
             return None  # the other backend would have more than twice as much to prefill
         try:
-            if not (await cache.is_fit() and await cache.would_save(request.prompt)):
+            if not (await cache.can_restore() and await cache.would_save(request.prompt)):
                 return None
             if any(other.reference not in (None, cache.reference) for other in self._caches):
                 self._model.warn_once(
@@ -95,16 +95,16 @@ class Turn:
     async def prepare(self, cache: SlotCache | None) -> bytes:
         """Save what the request displaces, restore what it can reuse, and return what to send.
 
-        Raises BackendError if the backend must be replaced. It may then be called for the next.
+        Raises BackendError if the backend must be replaced. Call it again for the new backend.
         """
         self._end_attempt(None)
         body = self._request.body
         if cache is not None:
-            visit = replace(self._request)
-            self._attempt = cache, visit
-            if self in self._model.waiting and visit.is_single and visit.prompt.head_size:
-                self._head_usage = await cache.prefill_head(visit)
-            body = await cache.enter(visit)
+            attempt = replace(self._request)
+            self._current = cache, attempt
+            if self in self._model.waiting and attempt.is_single and attempt.prompt.head_size:
+                self._head_usage = await cache.prefill_head(attempt)
+            body = await cache.enter(attempt)
         self._stop_waiting()
         return body
 
@@ -114,15 +114,16 @@ class Turn:
         What `prepare` prefilled is moved from the cached tokens of `usage` to the prefilled ones.
         """
         self._stop_waiting()
-        if self._request.verification and not self._attempt:
+        if self._request.verification and not self._current:
             self._request.verification.cancel()
-        attempt = self._end_attempt(usage)
+        ended = self._end_attempt(usage)
         if usage is None or not self._prompt.hashes:
             return None
         cause = None
-        if attempt:
-            self._score(*attempt, usage)
-            cause = attempt[1].cause
+        if ended:
+            cache, attempt = ended
+            self._count_hit_or_miss(cache, attempt, usage)
+            cause = attempt.cause
         if self._head_usage:
             _count_as_prefilled(usage, self._head_usage)
         cause = cause or self._model.store.loss(self._model.name, self._prompt)
@@ -132,7 +133,7 @@ class Turn:
 
     def _stored_tokens(self) -> int:
         snapshot = self._model.best_snapshot(self._prompt, self._model.reference)
-        return snapshot.manifest.contents.reusable(self._prompt) if snapshot else 0
+        return snapshot.reusable(self._prompt) if snapshot else 0
 
     def _held_tokens(self) -> int:
         return max((cache.reusable(self._prompt) for cache in self._caches), default=0)
@@ -148,17 +149,18 @@ class Turn:
     def _stop_waiting(self) -> None:
         self._model.waiting.pop(self, None)
 
-    def _end_attempt(self, usage: Usage | None) -> tuple[SlotCache, Visit] | None:
-        attempt, self._attempt = self._attempt, None
-        if attempt:
-            attempt[0].leave(attempt[1], usage)
-        return attempt
+    def _end_attempt(self, usage: Usage | None) -> tuple[SlotCache, Attempt] | None:
+        ended, self._current = self._current, None
+        if ended:
+            cache, attempt = ended
+            cache.leave(attempt, usage)
+        return ended
 
-    def _score(self, cache: SlotCache, visit: Visit, usage: Usage) -> None:
+    def _count_hit_or_miss(self, cache: SlotCache, attempt: Attempt, usage: Usage) -> None:
         """Count a hit or a miss. Only the reply's own count shows that a restore was of use."""
-        model, snapshot = self._model, visit.snapshot
-        is_reused = usage.cached_tokens >= visit.expected_tokens / 2
-        if self._head_usage and visit.source and not is_reused:
+        model, snapshot = self._model, attempt.snapshot
+        is_reused = usage.cached_tokens >= attempt.expected_tokens / 2
+        if self._head_usage and attempt.source and not is_reused:
             model.note_useless_head(self._prompt.head())
         if snapshot and is_reused:
             model.note_return()
@@ -166,15 +168,15 @@ class Turn:
                 model.note_hit(usage.cached_tokens, cache.costs.prefill_rate)
         elif snapshot:
             model.stats.misses += 1
-            visit.cause = "the chat template rendered the saved messages differently this time"
+            attempt.cause = "the chat template rendered the saved messages differently this time"
             if self._prompt.extends(snapshot.manifest.contents.prompt):
                 model.store.discard([snapshot])
-        elif visit.cause:
+        elif attempt.cause:
             model.stats.misses += 1
 
 
 def _count_as_prefilled(usage: Usage, head: Usage) -> None:
-    """Correct a reply's usage, which takes a head that was prefilled just before it for cached."""
+    """Count the head that the store prefilled for a request as prefilled, and not as cached."""
     moved = min(usage.cached_tokens, head.prompt_tokens)
     usage.cached_tokens -= moved
     usage.prompt_tokens += moved
@@ -192,7 +194,7 @@ class KvManager:
         self.stats: dict[str, KvStats] = {}
         self._models: dict[str, ModelCache] = {}
         self._caches: dict[str, list[SlotCache]] = {}
-        self._private: set[str] = set()
+        self._disabled: set[str] = set()  # the configured models that must have no snapshots
         self._has_changed = asyncio.Event()
         self._is_indexed = asyncio.Event()
         self.configure(catalog)
@@ -205,14 +207,14 @@ class KvManager:
         """Apply a configuration, at once and to running backends too."""
         settings = self._store.settings = catalog.config.kv_cache
         self._store.move_to(_folder(catalog))
-        self._private = {
+        self._disabled = {
             name
             for name, model in catalog.models.items()
             if not (settings.enabled and model.settings.kv_cache)
         }
         for name, model in self._models.items():
-            model.is_enabled = settings.enabled and name not in self._private
-        self._delete_private()
+            model.is_enabled = self._is_enabled(name)
+        self._delete_disabled()
         self._has_changed.set()
 
     async def run(self) -> None:
@@ -223,9 +225,9 @@ class KvManager:
                 await self._store.refresh()
             except OSError as error:
                 log.warning("cannot read the KV cache's folder: %s", error)
-            self._delete_private()
+            self._delete_disabled()
             self._is_indexed.set()
-            with contextlib.suppress(OSError):  # the history warns of such a state folder
+            with contextlib.suppress(OSError):  # the history warns of an unwritable state folder
                 await self._store.empty_former_folder(self._folder_record)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(_REFRESH_SECONDS, self._store.settings.expiry)):
@@ -268,23 +270,26 @@ class KvManager:
         fields = with_extra_params(route, fields)
         is_savable = fields.get("cache_prompt") is not False and not fields.get("lora")
         prompt, is_single = read_prompt(route, fields), is_single_prompt(route, fields)
-        request = Visit(route, body, prompt, is_single, is_savable)
+        request = Attempt(route, body, prompt, is_single, is_savable)
         return Turn(request_id, request, self._model(model.name), self._caches[model.name])
 
     def _model(self, name: str) -> ModelCache:
         if name not in self._models:
             model = self._models[name] = ModelCache(name, self._store)
-            model.is_enabled = self._store.settings.enabled and name not in self._private
+            model.is_enabled = self._is_enabled(name)
             self.stats[name], self._caches[name] = model.stats, []
         return self._models[name]
+
+    def _is_enabled(self, name: str) -> bool:
+        return self._store.settings.enabled and name not in self._disabled
 
     def _needed_snapshots(self) -> Iterator[Snapshot]:
         for name, model in self._models.items():
             yield from model.needed_snapshots()
             yield from filter(None, (cache.reference for cache in self._caches[name]))
 
-    def _delete_private(self) -> None:
-        if stored := [s for name in self._private for s in self._store.of_model(name)]:
+    def _delete_disabled(self) -> None:
+        if stored := [s for name in self._disabled for s in self._store.of_model(name)]:
             self._store.discard(stored)
 
 

@@ -8,7 +8,7 @@ from proxy.records import Usage
 
 _REMEMBERED_REQUESTS = 64
 _LEAST_MISSED_TOKENS = 64
-_ENOUGH = 0.8  # of what was expected to be cached; estimates from hashes are no more exact
+_HIT_FRACTION = 0.8  # of the expected cached tokens; less than 1, since hashes give only estimates
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class RecentRequests:
             return change
         if prompt.options != earlier.prompt.options:
             return f"the template options or adapters differ from request {earlier.id}'s"
-        if usage.cached_tokens >= _ENOUGH * expected:
+        if usage.cached_tokens >= _HIT_FRACTION * expected:
             return cause
         return cause or f"the server no longer held what this shares with request {earlier.id}"
 
@@ -74,8 +74,8 @@ class RecentRequests:
 def _common_messages(one: Prompt, other: Prompt) -> int:
     """Count the messages in both prompts, or 0 if they only have a stray "Go on" in common."""
     count = len(set(one.messages).intersection(other.messages))
-    is_telling = one.messages[:1] == other.messages[:1] or 2 * count > len(set(other.messages))
-    return count if is_telling else 0
+    is_related = one.messages[:1] == other.messages[:1] or 2 * count > len(set(other.messages))
+    return count if is_related else 0
 
 
 def _is_same_conversation(prompt: Prompt, before: Prompt) -> bool:

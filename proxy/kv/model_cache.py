@@ -1,4 +1,4 @@
-"""One model's part of the store, and what its backends have learned, which outlives them."""
+"""One model's part of the store, and the measurements that outlive its backends."""
 
 import asyncio
 import logging
@@ -19,10 +19,10 @@ from proxy.records import Usage
 log = logging.getLogger("dealer")
 
 _MOST_FIRST_TURN_SAVES = 16  # in a row, before any conversation has had a second turn
-_MOST_PROTECTED_REQUESTS = 32  # of those that wait; the oldest count
-_MOST_USELESS_HEADS = 4  # after that, the chat template is blamed
+_MOST_PROTECTED_REQUESTS = 32  # the oldest waiting requests, whose snapshots are not deleted
+_MOST_USELESS_HEADS = 4  # after that many, no head of the model is prefilled by itself again
 _RATIO_SAMPLE_BYTES = 2048  # a shorter prompt is mostly chat template
-_RETRY_SECONDS = 3600  # for a server that failed its test
+_RETRY_SECONDS = 3600  # until a failed prediction check is repeated
 
 
 @dataclass
@@ -58,20 +58,20 @@ class ModelCache:
         self._useless_heads: set[tuple[int, ...]] = set()
         self._first_turn_saves = 0
         self._bytes_per_token = float(BYTES_PER_TOKEN)
-        self._unfit: dict[Identity, tuple[str, float]] = {}
+        self._unsupported: dict[Identity, tuple[str, float]] = {}
         self._warned: set[str] = set()
 
     def best_snapshot(self, prompt: Prompt, reference: Snapshot | None) -> Snapshot | None:
-        """Return the snapshot that spares `prompt` most, of all or of those under a reference."""
+        """Return the snapshot that `prompt` can reuse most of. A `reference` limits the choice."""
         usable = [
             snapshot
             for snapshot in self.store.of_model(self.name)
             if (reference is None or snapshot.manifest.reference == reference.name)
-            and snapshot.manifest.contents.reusable(prompt) > 0
+            and snapshot.reusable(prompt) > 0
         ]
         return max(
             usable,
-            key=lambda s: (s.manifest.contents.reusable(prompt), -s.manifest.size),
+            key=lambda s: (s.reusable(prompt), -s.manifest.size),
             default=None,
         )
 
@@ -101,7 +101,7 @@ class ModelCache:
         self._first_turn_saves += _is_first_turn(contents)
 
     def note_return(self) -> None:
-        """Note that something saved has been of use."""
+        """Note a second turn or a useful restore, so that first turns are saved again."""
         self._first_turn_saves = 0
 
     def note_hit(self, tokens: int, prefill_rate: float) -> None:
@@ -109,12 +109,12 @@ class ModelCache:
         self.stats.tokens_saved += tokens
         self.stats.seconds_saved += tokens / prefill_rate if prefill_rate else 0
 
-    def expects_back(self, contents: Contents) -> bool:
+    def is_likely_to_return(self, contents: Contents) -> bool:
         """Return False for a first turn while a batch job sends prompts that never return."""
         return self._first_turn_saves < _MOST_FIRST_TURN_SAVES or not _is_first_turn(contents)
 
     def note_useless_head(self, head: Prompt) -> None:
-        """Note a head that was prefilled by itself, and then once more by its request."""
+        """Note a head that was prefilled by itself in vain: its request did not reuse it."""
         self._useless_heads.add(head.hashes[-1:])
         self.warn_once("with its chat template, sessions could not share a system prompt's cache")
 
@@ -122,12 +122,12 @@ class ModelCache:
         useless = self._useless_heads
         return len(useless) < _MOST_USELESS_HEADS and head.hashes[-1:] not in useless
 
-    def mark_unfit(self, identity: Identity, why: str) -> None:
-        """Spare the model's next backends a test that this one has failed."""
-        self._unfit[identity] = why, time.monotonic() + _RETRY_SECONDS
+    def mark_unsupported(self, identity: Identity, why: str) -> None:
+        """Remember a failed prediction check, so that the next backends do not repeat it."""
+        self._unsupported[identity] = why, time.monotonic() + _RETRY_SECONDS
 
-    def why_unfit(self, identity: Identity) -> str | None:
-        why, until = self._unfit.get(identity, (None, 0))
+    def why_unsupported(self, identity: Identity) -> str | None:
+        why, until = self._unsupported.get(identity, (None, 0))
         return why if time.monotonic() < until else None
 
     def warn_once(self, message: str) -> None:

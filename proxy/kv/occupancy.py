@@ -1,8 +1,8 @@
-"""The proxy's picture of what one backend holds, in its slots and in its RAM cache.
+"""Tracks what one backend holds, in its slots and in its RAM cache.
 
 llama-server does not tell what its RAM cache holds, so this follows the server's own rules: a
-conversation that leaves a slot is parked there, and the oldest make room. Where the picture is
-wrong, a prompt is prefilled again.
+conversation that leaves a slot is parked there, and the oldest make room. A mistake here only costs
+a prefill.
 """
 
 import time
@@ -12,11 +12,12 @@ from proxy.kv.calls import SlotStatus
 from proxy.kv.contents import Contents
 from proxy.kv.prompt import Prompt
 
-_USABLE_RAM = 0.9  # sizes are estimates
+_USABLE_RAM = 0.9  # of --cache-ram; a margin, since sizes are estimates
 _MOST_ENTRIES = 256
 _DORMANT_SECONDS = 600  # a parked conversation then gives way to others, even if it is unsaved
 _DRAFTED_TOKENS = 64  # speculation may leave some tokens beyond the reply in a slot
-TAKEN_SHARE = 0.25  # the server cuts a parked conversation down for a prompt that shares as much
+# The server gives a parked conversation to a prompt that shares this much of it, dropping the rest.
+RECALL_FRACTION = 0.25
 
 
 @dataclass(eq=False)
@@ -24,15 +25,15 @@ class Held:
     """A conversation that a backend holds."""
 
     contents: Contents
-    # The route and body that would call it back from the RAM cache. None once it has been saved.
+    # The route and body that would recall it from the RAM cache. None once it has been saved.
     request: tuple[str, bytes] | None
     is_savable: bool = True
     is_exact: bool = True  # False after a reply that broke off, until /slots has been read
-    # What the slot had before a request that failed. If it still has, that never got into it.
+    # The slot's token count before a failed request. If it is unchanged, the request never ran.
     earlier_tokens: int | None = None
     is_copied: bool = False  # the server has put a copy of it into the RAM cache
 
-    def is_about(self, tokens: int) -> bool:
+    def matches_tokens(self, tokens: int) -> bool:
         """Return whether a slot with that many tokens can be the one that holds this."""
         return abs(tokens - self.contents.tokens) <= _DRAFTED_TOKENS
 
@@ -45,16 +46,16 @@ class Slot:
     held: Held | None = None
     is_taken: bool = False  # the proxy has given it to a request
     is_processing: bool = False  # as /slots last said
-    tokens: int | None = None  # likewise
-    used: float = 0
+    tokens: int | None = None  # as /slots last said
+    used: float = 0  # when its last request ended
 
     def agrees_with(self, status: SlotStatus) -> bool:
-        """Check what it is believed to hold against /slots, and fill in what was not known."""
+        """Return whether /slots confirms `held`. An inexact token count is corrected from it."""
         held, tokens = self.held, status.tokens
         if held is None or tokens is None:
             return True
         if held.is_exact:
-            return held.is_about(tokens) and not status.is_processing
+            return held.matches_tokens(tokens) and not status.is_processing
         if tokens == held.earlier_tokens:
             return False
         held.contents = replace(held.contents, tokens=tokens)
@@ -107,14 +108,14 @@ class RamCache:
         def share(held: Held) -> float:
             return held.contents.shared_tokens(prompt) / max(1, held.contents.tokens)
 
-        if (best := max(self.parked, key=share, default=None)) and share(best) >= TAKEN_SHARE:
+        if (best := max(self.parked, key=share, default=None)) and share(best) >= RECALL_FRACTION:
             self.remove(best)
 
-    def distrust(self, size: int) -> None:
-        """Count on less from now on, since a conversation of this size was not there after all."""
+    def lower_capacity(self, size: int) -> None:
+        """Assume a smaller cache from now on, since a conversation of `size` was missing in it."""
         believed = size + sum(entry.size for entry in self._entries)
         self._capacity = min(self._capacity, 2 * believed) / 2 - 1
-        self.add(0)
+        self.add(0)  # drops the entries that no longer fit
 
     def clear(self) -> None:
         self._entries.clear()

@@ -19,7 +19,8 @@ BYTES_PER_TOKEN = 3  # a cautious guess, for text that no backend has counted ye
 CHAT, ANTHROPIC, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 _MESSAGES_KEY = {CHAT: "messages", ANTHROPIC: "messages", RESPONSES: "input"}
 _SYSTEM_KEY = {ANTHROPIC: "system", RESPONSES: "instructions"}
-_TAKE_EXTRA_PARAMS = (ANTHROPIC, RESPONSES)  # the first takes llama.cpp's own fields only there
+# The routes that have `extra_params`. /v1/messages takes llama.cpp's own fields only in there.
+_TAKE_EXTRA_PARAMS = (ANTHROPIC, RESPONSES)
 _OPTION_KEYS = ("chat_template_kwargs", "reasoning_effort", "reasoning", "output_config", "lora")
 
 _BLOCK_BYTES = 512
@@ -46,7 +47,7 @@ class Prompt:
     head_size: int = 0
     stem_size: int = 0  # up to the end of the last reply; 0 in a conversation's first turn
     is_question: bool = False  # the user spoke last, rather than a tool
-    # These are hashed each by itself, to say which of them changed. 0 stands for none.
+    # Unchained hashes of the parts, to tell which one changed. 0 means that the part is absent.
     tools: int = 0
     system: int = 0
     options: int = 0
@@ -69,7 +70,7 @@ class Prompt:
         return self.extends(earlier) or 0 < earlier.stem_size <= self.shared_size(earlier)
 
     def is_earlier_turn_of(self, later: "Prompt") -> bool:
-        """Return whether `later` makes this one obsolete. A head outlasts its conversations."""
+        """Return whether `later` makes this one obsolete. A head never is: sessions share it."""
         return not self.is_head and later.follows(self)
 
     def head(self) -> "Prompt":
@@ -103,7 +104,7 @@ def _extra_params(route: str, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_single_prompt(route: str, fields: Mapping[str, Any]) -> bool:
-    """Return whether a request takes one slot, and leaves the choice of it to the server."""
+    """Return whether a request takes one slot, and names none with `id_slot`."""
     prompt = None if route in _MESSAGES_KEY else fields.get("prompt")
     is_batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
     choices = (fields.get("n"), fields.get("n_cmpl"))
@@ -112,7 +113,7 @@ def is_single_prompt(route: str, fields: Mapping[str, Any]) -> bool:
 
 
 def with_fields(body: bytes, fields: Mapping[str, object]) -> bytes:
-    """Append fields to a JSON object that has some. In llama-server, the last repeat wins."""
+    """Append fields to a non-empty JSON object. Of a repeated key, llama-server takes the last."""
     return b",".join((memoryview(body)[: body.rindex(b"}")], orjson.dumps(fields)[1:]))
 
 
@@ -120,7 +121,7 @@ def head_only(route: str, body: bytes) -> bytes | None:
     """Return a request with the same tools and system prompt, and a question of one token.
 
     llama-server makes a checkpoint four tokens before a prompt's end. Without the template's
-    opening of the reply, that falls just before the question, where the next session departs.
+    generation prompt, that falls just before the question, which is where sessions differ.
     """
     fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     messages = _messages(route, fields)

@@ -36,7 +36,7 @@ class Identity(NamedTuple):
     options: str
 
     def difference(self, saved: "Identity") -> str:
-        """Say how a snapshot that this server cannot use came about."""
+        """Return why this server cannot use a snapshot with the `saved` identity."""
         if saved.build != self.build:
             return "saved by another build"
         if saved.weights != self.weights:
@@ -96,7 +96,7 @@ def examine(slot_folder: Path, launched_ns: int, props: Props, adapters: str) ->
     code_stamps, weight_stamps = _stamps(_code_files(pid)), _stamps(weights)
     named = {file: file_stamp(file) for file in _named_files(pid, line)}
     named_stamps = list(filter(None, named.values()))
-    now = time.time_ns()  # a file server's clock may be ahead
+    now = time.time_ns()  # later file times are ignored, since a file server's clock may be ahead
     stamps = (*code_stamps, *weight_stamps, *named_stamps)
     is_downloaded = line.has(flags.HF_REPO, flags.MODEL_URL)
     if not is_downloaded and any(launched_ns < stamp.changed_ns <= now for stamp in stamps):
@@ -141,10 +141,10 @@ def _digest(*parts: object) -> str:
 
 
 def _find_process(slot_folder: Path) -> int:
-    """Return the innermost process that was told of this folder; any other is a wrapper."""
+    """Return the innermost process whose command names this folder. Any other is a wrapper."""
     needle = os.fsencode(slot_folder.name)
-    told = (pid for pid in procfs.pids() if needle in procfs.read(pid, "cmdline"))
-    parents = {pid: stat.parent for pid in told if (stat := procfs.stat(pid))}
+    matches = (pid for pid in procfs.pids() if needle in procfs.read(pid, "cmdline"))
+    parents = {pid: stat.parent for pid in matches if (stat := procfs.stat(pid))}
     innermost = parents.keys() - parents.values()
     if len(innermost) != 1:
         raise DealerError("its process cannot be found in /proc")
@@ -152,7 +152,7 @@ def _find_process(slot_folder: Path) -> int:
 
 
 def _header(weights: Path) -> Header | None:
-    """Return the model's header. Without one it is not trusted to rewind without checkpoints."""
+    """Return the model's header. If it is unreadable, the model is taken to need checkpoints."""
     try:
         return read_header(weights)
     except DealerError:

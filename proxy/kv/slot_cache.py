@@ -14,9 +14,9 @@ from proxy.kv.model_cache import ModelCache
 from proxy.kv.occupancy import Held
 from proxy.kv.prompt import Prompt, head_only, with_fields
 from proxy.kv.server import examine
-from proxy.kv.slot_keeper import SlotKeeper, Visit
+from proxy.kv.slot_keeper import Attempt, SlotKeeper
 from proxy.kv.store import Snapshot
-from proxy.kv.transfers import DisturbedError, RestoreError, Transfers, UnfitServerError
+from proxy.kv.transfers import RestoreError, SlotEmptiedError, Transfers, UnsupportedServerError
 from proxy.llama.client import BackendClient
 from proxy.records import Usage
 
@@ -24,7 +24,7 @@ log = logging.getLogger("dealer")
 
 _IDLE_SECONDS = 3.0
 _SLEEP_MARGIN_SECONDS = 5.0
-_ARRANGE_TIMEOUT = 3600.0  # each call on the backend has a shorter one; this is for the disk
+_PREPARE_TIMEOUT = 3600.0  # catches a hung disk; each call on the backend has a shorter timeout
 
 
 class SlotCache:
@@ -42,9 +42,9 @@ class SlotCache:
         self._launched_ns = time.time_ns()
         self._tasks = BackgroundTasks()
         self._starting: asyncio.Task[None] | None = None
-        self._keeper: SlotKeeper | None = None  # None until it has started, and if it is unfit
+        self._keeper: SlotKeeper | None = None  # None until examined, and once turned off
         self._examination_error: Exception | None = None
-        self._visits: set[Visit] = set()
+        self._attempts: set[Attempt] = set()
         self._lock = asyncio.Lock()
         self._head_locks = WeakValueDictionary[int, asyncio.Lock]()  # by the head's hash
         self._timers: list[asyncio.TimerHandle] = []
@@ -59,7 +59,7 @@ class SlotCache:
         return contents.reusable(prompt) if contents else 0
 
     async def start(self, client: BackendClient) -> None:
-        """Begin to examine a healthy backend: now, before anybody can replace its files."""
+        """Begin to examine a backend as soon as it is healthy, before its files can change."""
         self._starting = self._tasks.start(self._examine(SlotCalls(client)))
 
     async def save_all(self) -> None:
@@ -74,82 +74,84 @@ class SlotCache:
         await self._tasks.wait()
         self.model.store.delete_folder(self.slot_folder)
 
-    async def enter(self, visit: Visit) -> bytes:
+    async def enter(self, attempt: Attempt) -> bytes:
         """Get a slot ready, and return the body to send. `leave` must follow, come what may.
 
         Raises RestoreError.
         """
         self._cancel_timers()
-        self._visits.add(visit)
-        is_long = self.model.is_long(visit.prompt)
+        self._attempts.add(attempt)
+        is_long = self.model.is_long(attempt.prompt)
         if is_long:
             await self._examined()
         keeper = self._keeper
-        if keeper and self.model.is_enabled and (is_long or self._is_at_work(keeper)):
-            await self._arrange(keeper, visit)
+        if keeper and self.model.is_enabled and (is_long or self._could_be_disturbed(keeper)):
+            await self._prepare(keeper, attempt)
         elif keeper:
-            keeper.note_unarranged(visit)
-        if visit.slot is None or keeper is None or keeper.server.slot_count == 1:
-            return visit.body
-        return with_fields(visit.body, {"id_slot": visit.slot.id})
+            keeper.note_unprepared(attempt)
+        if attempt.slot is None or keeper is None or keeper.server.slot_count == 1:
+            return attempt.body
+        return with_fields(attempt.body, {"id_slot": attempt.slot.id})
 
-    def leave(self, visit: Visit, usage: Usage | None) -> None:
+    def leave(self, attempt: Attempt, usage: Usage | None) -> None:
         """Note that a request has ended, with `usage` if it ended well."""
-        self._visits.discard(visit)
-        visit.is_over = True
+        self._attempts.discard(attempt)
+        attempt.is_over = True
         if usage:
             self.costs.learn_prefill(usage)
         if keeper := self._keeper:
-            keeper.release(visit, usage)
-            if not self._visits and keeper.is_in_use:
+            keeper.release(attempt, usage)
+            if not self._attempts and keeper.is_in_use:
                 self._start_timers(keeper.server.sleep_seconds)
 
-    async def prefill_head(self, visit: Visit) -> Usage | None:
-        """Give a new system prompt a snapshot of its own, on the way to the request that has it.
+    async def prefill_head(self, attempt: Attempt) -> Usage | None:
+        """Prefill and save a request's head by itself, if no snapshot or slot has it yet.
 
-        Only now does that cost no second prefill: a window or a recurrent state cannot be cut back
-        to it later. Requests with the same head wait, and then restore it.
+        The request continues from it, so nothing is prefilled twice. Afterwards would be too late:
+        a window or a recurrent state cannot be rewound. Requests with the same head wait for it.
         """
-        head = visit.prompt.head()
+        head = attempt.prompt.head()
         if self.model.estimate_tokens(head.size) < self.model.store.settings.min_tokens:
             return None
-        if not await self._lacks_head(visit.prompt):
+        if not await self._lacks_head(attempt.prompt):
             return None
         async with self._head_locks.setdefault(head.hashes[-1], asyncio.Lock()):
-            if not await self._lacks_head(visit.prompt):
+            if not await self._lacks_head(attempt.prompt):
                 return None
-            if (body := head_only(visit.route, visit.body)) is None:
+            if (body := head_only(attempt.route, attempt.body)) is None:
                 return None
-            own = Visit(visit.route, body, head, prefill_clock=visit.prefill_clock)
+            own = Attempt(attempt.route, body, head, prefill_clock=attempt.prefill_clock)
             usage = await self.prefill_and_save(own)
-            visit.cause = own.cause
+            attempt.cause = own.cause
             return usage
 
-    async def prefill_and_save(self, visit: Visit) -> Usage | None:
+    async def prefill_and_save(self, attempt: Attempt) -> Usage | None:
         """Prefill a prompt and save it at once. Returns None if the prefill failed."""
         usage = None
         try:
-            await self.enter(visit)
-            if not (keeper := self._keeper) or visit.slot is None:
+            await self.enter(attempt)
+            if not (keeper := self._keeper) or attempt.slot is None:
                 return None
-            with visit.prefill_clock.running():
-                usage = await keeper.calls.prefill(visit.slot.id, visit.route, visit.body, None)
+            with attempt.prefill_clock.running():
+                usage = await keeper.calls.prefill(
+                    attempt.slot.id, attempt.route, attempt.body, None
+                )
             async with self._lock:
-                self.leave(visit, usage)
-                await keeper.save_now(visit)
+                self.leave(attempt, usage)
+                await keeper.save_now(attempt)
         except RestoreError:
             raise
         except (BackendError, OSError) as error:
             log.warning("%s: a prefill for the KV store failed: %s", self.model.name, error)
         finally:
-            self.leave(visit, usage)
+            self.leave(attempt, usage)
         return usage
 
-    async def is_fit(self) -> bool:
-        """Return whether the backend can save and restore, testing it first if need be."""
+    async def can_restore(self) -> bool:
+        """Return whether the backend can save and restore. Runs the prediction check if needed."""
         await self._examined()
         if self._keeper and self.model.is_enabled and self.reference not in self.model.store:
-            await self._arrange(self._keeper, None)
+            await self._prepare(self._keeper, None)
         return self.model.is_enabled and self.reference in self.model.store
 
     async def would_save(self, prompt: Prompt) -> bool:
@@ -160,14 +162,14 @@ class SlotCache:
         held = Held(after_turn(None, prompt, 0, tokens, 0, rule), None)
         return await keeper.transfers.is_worth_saving(held, is_last_chance=True)
 
-    def _is_at_work(self, keeper: SlotKeeper) -> bool:
+    def _could_be_disturbed(self, keeper: SlotKeeper) -> bool:
         """Return whether there is anything that a short request could disturb."""
         return keeper.is_in_use or self._lock.locked()
 
     async def _lacks_head(self, prompt: Prompt) -> bool:
         """Return whether a prompt's head is going to be prefilled, and is worth a snapshot."""
         model, head = self.model, prompt.head()
-        if not (model.may_prefill(head) and await self.is_fit() and (keeper := self._keeper)):
+        if not (model.may_prefill(head) and await self.can_restore() and (keeper := self._keeper)):
             return False
         snapshot = keeper.transfers.best_snapshot(prompt)
         sources = (keeper.best_contents(prompt), snapshot.manifest.contents if snapshot else None)
@@ -187,42 +189,42 @@ class SlotCache:
             props = await calls.props()
             adapters = await calls.adapters()
             server = await in_thread(examine, self.slot_folder, self._launched_ns, props, adapters)
-            if why := self.model.why_unfit(server.identity):
-                raise UnfitServerError(why)
+            if why := self.model.why_unsupported(server.identity):
+                raise UnsupportedServerError(why)
         except (DealerError, OSError) as error:
             self._examination_error = error
             return
         self.model.store.weights_bytes[self.model.name] = server.weights_bytes
         transfers = Transfers(self.model, server, calls, self.costs, self.slot_folder)
         self._keeper = SlotKeeper(self.model, server, calls, transfers, self.costs)
-        for visit in self._visits:
-            if not self.model.is_long(visit.prompt):  # the others are waiting for this
-                self._keeper.note_unarranged(visit)
+        for attempt in self._attempts:
+            if not self.model.is_long(attempt.prompt):  # long ones wait for the examination
+                self._keeper.note_unprepared(attempt)
 
-    async def _arrange(self, keeper: SlotKeeper, visit: Visit | None) -> None:
+    async def _prepare(self, keeper: SlotKeeper, attempt: Attempt | None) -> None:
         """Run the keeper for a request, or else just its prediction check.
 
         It runs as a task, since a restore must end with its checksum even if the client has left.
         """
-        work = self._tasks.start(self._run_keeper(keeper, visit))
-        await asyncio.wait([work], timeout=_ARRANGE_TIMEOUT)
+        work = self._tasks.start(self._run_keeper(keeper, attempt))
+        await asyncio.wait([work], timeout=_PREPARE_TIMEOUT)
         if not work.done():
             raise RestoreError("its KV cache was not ready in time; the disk may have hung")
         if not work.cancelled() and (failure := work.result()):
             raise failure
 
-    async def _run_keeper(self, keeper: SlotKeeper, visit: Visit | None) -> RestoreError | None:
+    async def _run_keeper(self, keeper: SlotKeeper, attempt: Attempt | None) -> RestoreError | None:
         async with self._lock:
             try:
-                if self._keeper and not (visit and visit.is_over):
-                    await (keeper.arrange(visit) if visit else keeper.adopt_reference())
+                if self._keeper and not (attempt and attempt.is_over):
+                    await (keeper.prepare(attempt) if attempt else keeper.adopt_reference())
             except RestoreError as error:
                 self._keeper = None
                 return error
-            except UnfitServerError as error:
+            except UnsupportedServerError as error:
                 self._turn_off(error)
             except (BackendError, OSError) as error:
-                if self.reference is None and not isinstance(error, DisturbedError):
+                if self.reference is None and not isinstance(error, SlotEmptiedError):
                     self._turn_off(error)
                 else:
                     log.warning("%s: cannot get a slot ready: %s", self.model.name, error)
@@ -233,7 +235,7 @@ class SlotCache:
             try:
                 if self._keeper and self.model.is_enabled:
                     await self._keeper.save_idle(is_last_chance)
-            except UnfitServerError as error:
+            except UnsupportedServerError as error:
                 self._turn_off(error)
             except (BackendError, OSError) as error:
                 log.warning("%s: cannot save its KV cache: %s", self.model.name, error)

@@ -1,7 +1,7 @@
 """Chooses a request's slot, and what goes into and out of it, on one backend.
 
 A conversation can come from three places: a slot, the server's RAM cache, or a snapshot. The
-keeper takes the one that spares most, and first saves what the request is going to displace.
+keeper takes the one with the most reusable tokens, and first saves what the request will displace.
 """
 
 import contextlib
@@ -17,18 +17,20 @@ from proxy.kv.calls import SAVE_TIMEOUT, SlotCalls, SlotStatus
 from proxy.kv.contents import Contents, after_turn
 from proxy.kv.costs import LEAST_TOKENS, Costs
 from proxy.kv.model_cache import ModelCache
-from proxy.kv.occupancy import TAKEN_SHARE, Held, RamCache, Slot
+from proxy.kv.occupancy import RECALL_FRACTION, Held, RamCache, Slot
 from proxy.kv.prompt import Prompt
 from proxy.kv.server import Server
 from proxy.kv.store import Snapshot
-from proxy.kv.transfers import Transfers, UnfitServerError, Verification
+from proxy.kv.transfers import Transfers, UnsupportedServerError, Verification
 from proxy.records import Usage
 
 _START_TIMEOUT = 2.0  # by then, a request that was sent is at least in the server's queue
 _START_POLL_SECONDS = 0.01
 _LEAST_RECALL_TIMEOUT = 30.0
 _REPLY_TOKENS = 1024  # room that a request is taken to need beyond its prompt
-_FORK_PENALTY = 0.1  # of what a fork would reuse, the most that sparing the original may cost
+# A prompt that forks from a held conversation overwrites the rest of it. A snapshot that avoids
+# this is preferred, even if it has up to this fraction fewer reusable tokens.
+_FORK_PENALTY = 0.1
 
 
 class Stopwatch:
@@ -52,8 +54,8 @@ class Stopwatch:
 
 
 @dataclass(eq=False)
-class Visit:
-    """One request's stay on one backend."""
+class Attempt:
+    """One request on one backend."""
 
     route: str
     body: bytes
@@ -71,7 +73,7 @@ class Visit:
     cause: str | None = None  # why the store could not help
     has_started: bool = False
     found_unsavable: bool = False  # its slot held a conversation that must not be saved
-    found_tokens: int | None = None  # how many its slot held
+    found_tokens: int | None = None  # the token count of its slot before it
 
     @property
     def expected_tokens(self) -> int:
@@ -96,7 +98,7 @@ class SlotKeeper:
         self._costs = costs
         self._slots = [Slot(number) for number in range(server.slot_count)]
         self._ram = RamCache(0)  # sizes are unknown until there is a reference
-        self._running: set[Visit] = set()
+        self._running: set[Attempt] = set()
         self._has_untracked = False  # the server may hold short conversations
 
     @property
@@ -108,18 +110,18 @@ class SlotKeeper:
         held = self._best_held(prompt)
         return held.contents if held else None
 
-    def note_unarranged(self, visit: Visit) -> None:
-        """Note a request that is sent as it is, for the server to find it a slot."""
-        self._running.add(visit)
+    def note_unprepared(self, attempt: Attempt) -> None:
+        """Note a request that is sent unchanged, so that the server chooses its slot."""
+        self._running.add(attempt)
 
     async def adopt_reference(self) -> None:
-        """Run the prediction check, unless the server has passed it. Raises UnfitServerError."""
+        """Run the prediction check, unless it has been passed. Raises UnsupportedServerError."""
         if self.transfers.reference in self._model.store:
             return
         await self._read_slots(None)
         if (slot := self._free_slot()) is None:
             return
-        await self._make_way(slot, None, Prompt())
+        await self._displace_for(slot, None, Prompt())
         is_first = self.transfers.reference is None
         await self.transfers.adopt_reference(slot.id)
         # In build 9222, a request for a given slot neither fills the RAM cache nor looks in it.
@@ -129,72 +131,72 @@ class SlotKeeper:
                 capacity = self.transfers.sizes(Contents(Prompt(), self.server.context)).whole
             self._ram = RamCache(capacity)
 
-    async def arrange(self, visit: Visit) -> None:
-        """Get the backend ready for a request, and give it a slot if it needs a certain one."""
-        if self._model.is_long(visit.prompt):
+    async def prepare(self, attempt: Attempt) -> None:
+        """Get the backend ready for a request, and choose its slot if it takes just one."""
+        if self._model.is_long(attempt.prompt):
             await self.adopt_reference()
-        await self._read_slots(visit.prompt)
+        await self._read_slots(attempt.prompt)
         try:
-            if visit.is_single and visit.prompt.hashes:
-                await self._arrange_slot(visit)
+            if attempt.is_single and attempt.prompt.hashes:
+                await self._prepare_slot(attempt)
             else:  # the server chooses, and may take any slot
                 for slot in self._slots:
                     await self._displace(slot, None)
         finally:
-            self._model.chosen.pop(visit, None)
-            self._running.add(visit)
-            self._note_idle_slots_copied(visit.slot)
-            if visit.is_over:
-                self.release(visit, None)
+            self._model.chosen.pop(attempt, None)
+            self._running.add(attempt)
+            self._note_idle_slots_copied(attempt.slot)
+            if attempt.is_over:
+                self.release(attempt, None)
 
-    def release(self, visit: Visit, usage: Usage | None) -> None:
-        """Note what a request has left in its slot. One still being arranged is released later."""
-        if visit not in self._running:
+    def release(self, attempt: Attempt, usage: Usage | None) -> None:
+        """Note what a request has left in its slot. If `prepare` is still running, it does this."""
+        if attempt not in self._running:
             return
-        self._running.remove(visit)
-        slot, prompt, expected = visit.slot, visit.prompt, visit.expected_tokens
+        self._running.remove(attempt)
+        slot, prompt, expected = attempt.slot, attempt.prompt, attempt.expected_tokens
+        rule = self.server.checkpoint_rule
         if slot is None:
             self._has_untracked = True
             tokens = self._model.estimate_tokens(prompt.size) + _REPLY_TOKENS
             if usage:
                 tokens = usage.prompt_tokens + usage.cached_tokens + usage.generated_tokens
             if self._ram.parked:
-                contents = after_turn(None, prompt, 0, tokens, 0, self.server.checkpoint_rule)
+                contents = after_turn(None, prompt, 0, tokens, 0, rule)
                 self._ram.add(self.transfers.sizes(contents).whole)
             return
         slot.is_taken, slot.used = False, time.monotonic()
         if usage:
             cached, total = usage.cached_tokens, usage.cached_tokens + usage.prompt_tokens
-            rule, generated = self.server.checkpoint_rule, usage.generated_tokens
-            contents = after_turn(visit.source, prompt, cached, total, generated, rule)
-            if visit.is_recall and cached < expected / 2:
-                self._ram.distrust(self.transfers.sizes(contents).whole)
+            contents = after_turn(
+                attempt.source, prompt, cached, total, usage.generated_tokens, rule
+            )
+            if attempt.is_recall and cached < expected / 2:
+                self._ram.lower_capacity(self.transfers.sizes(contents).whole)
         else:
             # The slot holds some part of the prompt, and perhaps of a reply. /slots will tell.
             total = max(expected, self._model.estimate_tokens(prompt.size))
-            rule = self.server.checkpoint_rule
-            contents = after_turn(visit.source, prompt, expected, total, 0, rule)
+            contents = after_turn(attempt.source, prompt, expected, total, 0, rule)
             contents = replace(contents, tokens=expected)
-        may_recall = usage and visit.is_savable and self._model.is_long(prompt)
-        request = (visit.route, visit.body) if may_recall else None
-        # A request that failed may never have reached its slot, which then still holds another.
+        may_recall = usage and attempt.is_savable and self._model.is_long(prompt)
+        request = (attempt.route, attempt.body) if may_recall else None
+        # A failed request may never have reached its slot, which then has its old conversation.
         slot.held = Held(
             contents,
             request,
-            is_savable=visit.is_savable and (usage is not None or not visit.found_unsavable),
+            is_savable=attempt.is_savable and (usage is not None or not attempt.found_unsavable),
             is_exact=usage is not None,
-            earlier_tokens=None if visit.source else visit.found_tokens,
+            earlier_tokens=None if attempt.source else attempt.found_tokens,
         )
 
-    async def save_now(self, visit: Visit) -> None:
+    async def save_now(self, attempt: Attempt) -> None:
         """Save what a request has just left in its slot."""
-        if visit.slot:
-            await self._save(visit.slot, is_last_chance=True)
+        if attempt.slot:
+            await self._save(attempt.slot, is_last_chance=True)
 
     async def save_idle(self, is_last_chance: bool) -> None:
         """Save the idle slots and, as the last chance, what is unsaved in the RAM cache."""
-        held = [*(slot.held for slot in self._slots), *self._ram.parked]
-        if not any(h and (self.transfers.unsaved_tokens(h) or not h.is_exact) for h in held):
+        if not any(self.transfers.unsaved_tokens(h) or not h.is_exact for h in self._all_held()):
             return
         if (await self.calls.props()).is_sleeping:  # any other call would wake it
             self._forget_all()
@@ -206,82 +208,91 @@ class SlotKeeper:
             for parked in reversed(self._ram.parked):
                 await self._recall_and_save(parked)
 
-    async def _arrange_slot(self, visit: Visit) -> None:
-        prompt = visit.prompt
+    async def _prepare_slot(self, attempt: Attempt) -> None:
+        prompt = attempt.prompt
         if self.server.adapters and await self.calls.adapters() != self.server.adapters:
-            visit.is_savable, visit.cause = False, "the scales of the LoRA adapters have changed"
+            attempt.is_savable, attempt.cause = (
+                False,
+                "the scales of the LoRA adapters have changed",
+            )
         held = self._best_held(prompt)
-        snapshot = self._better_snapshot(visit, held) if visit.is_savable else None
+        snapshot = self._better_snapshot(attempt, held) if attempt.is_savable else None
         if snapshot:
-            self._model.chosen[visit] = snapshot
+            self._model.chosen[attempt] = snapshot
         home = next((s for s in self._slots if held and s.held is held and not snapshot), None)
         if (slot := home or self._free_slot()) is None:
             return
-        visit.slot, visit.found_tokens, slot.is_taken = slot, slot.tokens, True
-        visit.found_unsavable = bool(slot.held and not slot.held.is_savable)
+        attempt.slot, attempt.found_tokens, slot.is_taken = slot, slot.tokens, True
+        attempt.found_unsavable = bool(slot.held and not slot.held.is_savable)
         if home and held:
-            # Either it is a later turn, or it cuts another conversation down to what they share.
+            # A prompt that does not continue the conversation overwrites its unshared part.
             if not prompt.follows(held.contents.prompt):
                 await self._save(home, is_last_chance=True)
-            visit.source, home.held = held.contents, None
-            await self._make_way(home, None, prompt)
+            attempt.source, home.held = held.contents, None
+            await self._displace_for(home, None, prompt)
             return
         wanted, previous = None if snapshot else held, slot.held
-        is_displacing = await self._make_way(slot, wanted, prompt, for_restore=bool(snapshot))
+        is_displacing = await self._displace_for(slot, wanted, prompt, for_restore=bool(snapshot))
         if snapshot:
             needs_reset = is_displacing or bool(self.server.adapters)
         else:
-            # The server does not park a conversation of which the request shares half.
+            # The server does not park a conversation that the request largely shares; a reset does.
             shared = previous.contents.shared_tokens(prompt) if previous else 0
-            is_alike = previous is not None and shared > TAKEN_SHARE * previous.contents.tokens
+            is_alike = previous is not None and shared > RECALL_FRACTION * previous.contents.tokens
             needs_reset = bool(wanted) or is_alike or (self._has_untracked and previous is None)
         if needs_reset:
             await self.calls.reset(slot.id)
         if snapshot:
-            if problem := await self.transfers.restore(slot.id, snapshot, visit.verification):
-                visit.cause = problem
+            if problem := await self.transfers.restore(slot.id, snapshot, attempt.verification):
+                attempt.cause = problem
             else:
-                visit.source, visit.snapshot = snapshot.manifest.contents, snapshot
-            await self._make_way(slot, None, prompt)  # for replies that ended during the restore
+                attempt.source, attempt.snapshot = snapshot.manifest.contents, snapshot
+            # The request also displaces the replies that have ended during the restore.
+            await self._displace_for(slot, None, prompt)
         elif wanted in self._ram.parked and wanted:
-            visit.source, visit.is_recall = wanted.contents, True
+            attempt.source, attempt.is_recall = wanted.contents, True
             self._ram.remove(wanted)
         else:
             self._ram.note_lookup(prompt)
 
+    def _all_held(self) -> list[Held]:
+        return [*(slot.held for slot in self._slots if slot.held), *self._ram.parked]
+
     def _best_held(self, prompt: Prompt) -> Held | None:
-        """Return what the backend holds that spares `prompt` most, and is fair to start from."""
+        """Return the held conversation that `prompt` can reuse most of.
+
+        One that it does not continue counts only if they share much, since the rest is lost.
+        """
 
         def worth(held: Held) -> int:
             contents, tokens = held.contents, held.contents.reusable(prompt)
-            is_fair = prompt.follows(contents.prompt) or tokens >= TAKEN_SHARE * contents.tokens
-            return tokens if is_fair and tokens >= LEAST_TOKENS else 0
+            may_use = prompt.follows(contents.prompt) or tokens >= RECALL_FRACTION * contents.tokens
+            return tokens if may_use and tokens >= LEAST_TOKENS else 0
 
-        held = [*(slot.held for slot in self._slots if slot.held), *self._ram.parked]
-        return max(filter(worth, held), key=worth, default=None)
+        return max(filter(worth, self._all_held()), key=worth, default=None)
 
-    def _better_snapshot(self, visit: Visit, held: Held | None) -> Snapshot | None:
+    def _better_snapshot(self, attempt: Attempt, held: Held | None) -> Snapshot | None:
         """Return the snapshot to restore, if there is one that beats what the backend holds."""
-        prompt = visit.prompt
-        at_hand = held.contents.reusable(prompt) if held else 0
+        prompt = attempt.prompt
+        held_tokens = held.contents.reusable(prompt) if held else 0
         snapshot = self.transfers.best_snapshot(prompt)
-        stored = snapshot.manifest.contents.reusable(prompt) if snapshot else 0
+        stored = snapshot.reusable(prompt) if snapshot else 0
         other = self._model.best_snapshot(prompt, None)
-        if other and other.manifest.contents.reusable(prompt) > max(stored, at_hand):
-            visit.cause = self.server.identity.difference(other.manifest.identity)
+        if other and other.reusable(prompt) > max(stored, held_tokens):
+            attempt.cause = self.server.identity.difference(other.manifest.identity)
         if snapshot is None:
             return None
         if snapshot.manifest.contents.tokens >= self.server.context:
-            visit.cause = "its snapshot is longer than this backend's context"
+            attempt.cause = "its snapshot is longer than this backend's context"
             return None
-        gain = stored - at_hand
+        gain = stored - held_tokens
         if held and not prompt.follows(held.contents.prompt):
             # Starting from another conversation destroys the rest of it.
-            gain += min(held.contents.tokens - at_hand, int(_FORK_PENALTY * at_hand))
+            gain += min(held.contents.tokens - held_tokens, int(_FORK_PENALTY * held_tokens))
         if self._costs.restore_pays(snapshot.manifest.size, gain):
             return snapshot
         if gain >= LEAST_TOKENS:
-            visit.cause = "restoring its snapshot would have taken longer than the prefill"
+            attempt.cause = "restoring its snapshot would have taken longer than the prefill"
         return None
 
     def _free_slot(self) -> Slot | None:
@@ -297,10 +308,10 @@ class SlotKeeper:
 
         return min(free, key=importance, default=None)
 
-    async def _make_way(
+    async def _displace_for(
         self, slot: Slot, wanted: Held | None, prompt: Prompt, for_restore: bool = False
     ) -> bool:
-        """Displace what a request in `slot` will push out. Return whether the server parks any."""
+        """Displace what a request in `slot` will push out. Return whether any will be parked."""
         server, others = self.server, [s for s in self._slots if s.held and s is not slot]
         if server.is_unified and not server.clears_idle_slots:
             # The server purges idle slots when the shared cache is full, but not for a restore.
@@ -313,7 +324,7 @@ class SlotKeeper:
                     await self.calls.erase(other.id)
         is_parking = False
         leaving = [slot, *self._slots] if server.clears_idle_slots else [slot]
-        # Another reply may end during each save, so the slots are looked at anew.
+        # Search the slots again after each save, since another reply may have ended during it.
         while occupied := next((s for s in leaving if s.held), None):
             is_parking |= await self._displace(occupied, wanted)
         return is_parking
@@ -339,7 +350,10 @@ class SlotKeeper:
             await self.transfers.save(slot.id, held)
 
     async def _recall_and_save(self, held: Held) -> None:
-        """Bring a parked conversation into a slot by its last request. Its reply is lost."""
+        """Recall a parked conversation by sending its last request again, and save it.
+
+        The snapshot lacks the last reply, which that request does not contain.
+        """
         if not (held.request and held in self._ram.parked and (slot := self._free_slot())):
             return
         route, body = held.request
@@ -348,7 +362,7 @@ class SlotKeeper:
             return
         for other in self._slots:
             if other.held and (other is slot or self.server.clears_idle_slots):
-                other.held = None  # it has had its chance, and parking it would push others out
+                other.held = None  # its save is done, and parking it would push others out
                 await self.calls.erase(other.id)
         await self.calls.reset(slot.id)
         self._ram.remove(held)
@@ -360,10 +374,10 @@ class SlotKeeper:
         await self.transfers.save(slot.id, slot.held)
 
     async def _read_slots(self, prompt: Prompt | None) -> None:
-        """Correct the picture by /slots, once the requests that were sent have reached a slot."""
+        """Correct the slots' records from /slots, once the requests sent have reached a slot."""
         if self.server.sleep_seconds:
             if await in_thread(self.server.has_other_files):  # it loads them again when it wakes
-                raise UnfitServerError("one of its files has changed since it started")
+                raise UnsupportedServerError("one of its files has changed since it started")
             if (await self.calls.props()).is_sleeping:
                 self._forget_all()
         for status in await self._wait_for_starts(prompt):
@@ -396,14 +410,14 @@ class SlotKeeper:
             stop=stop_after_delay(_START_TIMEOUT),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )(read)
-        for visit in self._running:
-            visit.has_started = True
+        for attempt in self._running:
+            attempt.has_started = True
         return statuses
 
     def _correct(self, slot: Slot, status: SlotStatus) -> None:
         held = slot.held
         if held and not slot.agrees_with(status):
-            # A request that started just as this one ended has sent it to the RAM cache.
+            # The server may have parked it for a request that began just as its reply ended.
             slot.held = None
             if self.server.clears_idle_slots and held.contents.tokens > 1:
                 size = self.transfers.sizes(held.contents).whole

@@ -44,7 +44,7 @@ class Manifest(BaseModel, frozen=True):
 
     model: str
     identity: Identity
-    reference: str  # the name of the reference snapshot that vouches for it; a reference's own
+    reference: str  # the name of the reference that its server had passed; a reference names itself
     contents: Contents
     size: int
     created: float = Field(default_factory=time.time)
@@ -74,6 +74,9 @@ class Snapshot:
     @property
     def is_reference(self) -> bool:
         return self.manifest.reference == self.name
+
+    def reusable(self, prompt: Prompt) -> int:
+        return self.manifest.contents.reusable(prompt)
 
     async def sealed(self) -> None:
         if self.sealing:
@@ -196,7 +199,7 @@ class Store:
     def note_use(self, snapshot: Snapshot) -> None:
         snapshot.used = time.time()
         self._in_background(os.utime, snapshot.path.with_suffix(".json"))
-        self._spare_page_cache(snapshot)
+        self._relieve_page_cache(snapshot)
 
     def note_loss(self, model: str, prompt: Prompt, why: str) -> None:
         self._losses.appendleft((model, prompt, why))
@@ -245,8 +248,8 @@ class Store:
     def _droppable(self) -> list[Snapshot]:
         """Return the snapshots that nothing needs, the longest unused first."""
         needed = set(self._needed())
-        vouching = {s.manifest.reference for s in self._snapshots.values() if not s.is_reference}
-        spare = [s for s in self._snapshots.values() if s not in needed and s.name not in vouching]
+        referred = {s.manifest.reference for s in self._snapshots.values() if not s.is_reference}
+        spare = [s for s in self._snapshots.values() if s not in needed and s.name not in referred]
         return sorted(spare, key=lambda snapshot: snapshot.used)
 
     def _keep_budget(self) -> None:
@@ -280,9 +283,9 @@ class Store:
         self.discard([s for s in others if s not in needed and _supersedes(snapshot, s)])
         self._keep_budget()
         if snapshot in self and snapshot not in needed:
-            self._spare_page_cache(snapshot)
+            self._relieve_page_cache(snapshot)
 
-    def _spare_page_cache(self, snapshot: Snapshot) -> None:
+    def _relieve_page_cache(self, snapshot: Snapshot) -> None:
         """Drop a snapshot from the page cache, unless that has room for all weights as well."""
         wanted = self.size + sum(self.weights_bytes.values())
 
@@ -352,7 +355,7 @@ def _delete(states: list[Path]) -> None:
 
 
 def _delete_former_format(root: Path) -> None:
-    """Delete the snapshots of release 0.1.0. A folder that only has the same name is the user's."""
+    """Delete the snapshots of release 0.1.0. A `v1` with another layout is left alone."""
     parts = [root / name for name in ("snapshots", "work", "distrusted")]
     with contextlib.suppress(OSError):
         if all(part.is_dir() for part in parts):
@@ -362,7 +365,7 @@ def _delete_former_format(root: Path) -> None:
 
 
 def _scan(folder: Path, known: Collection[str]) -> tuple[dict[str, float], list[Snapshot]]:
-    """Return when each snapshot was last used, and those not `known`. Deletes what is of no use."""
+    """Return when each `known` snapshot was last used, and the new ones. Deletes leftover files."""
     _delete_former_format(folder / _FORMER_FORMAT)
     for slot_folder in (folder / _FORMAT).glob("slots/*"):
         with contextlib.suppress(OSError):

@@ -31,7 +31,7 @@ log = logging.getLogger("dealer")
 
 _TOLERANCE = 0.25  # other CPU kernels move log-probabilities by 0.05, another quant by 0.4
 _MOST_REFERENCES_TRIED = 3
-_MOST_UNREUSED = 3  # checks, before the server itself is blamed
+_MOST_UNREUSED = 3  # checks that reuse nothing, before the server counts as unable to restore
 _REFERENCE_TOKENS = 300
 _REFERENCE_TEXT = " ".join(
     f"On day {day} the dealer gave card {day * 7 % 13} to the player in seat {day % 4}."
@@ -43,7 +43,7 @@ _NO_CHECKPOINTS = (
 )
 
 
-class UnfitServerError(DealerError):
+class UnsupportedServerError(DealerError):
     """A server's slots cannot be saved and restored safely. It can still answer requests."""
 
 
@@ -51,8 +51,11 @@ class RestoreError(BackendError):
     """A backend died or hung in a restore, or may hold a wrong state, and must be replaced."""
 
 
-class DisturbedError(BackendError):
+class SlotEmptiedError(BackendError):
     """A request that the proxy does not control may have emptied the slot during the check."""
+
+    def __init__(self) -> None:
+        super().__init__("the prediction check found its slot emptied")
 
 
 class Verification:
@@ -101,7 +104,7 @@ class Transfers:
         snapshot = self.best_snapshot(contents.prompt)
         if snapshot is None or snapshot.manifest.contents.prompt.options != contents.prompt.options:
             return contents.tokens
-        unsaved = contents.tokens - snapshot.manifest.contents.reusable(contents.prompt)
+        unsaved = contents.tokens - snapshot.reusable(contents.prompt)
         return unsaved if unsaved >= LEAST_TOKENS else 0
 
     async def adopt_reference(self, slot: int) -> None:
@@ -130,14 +133,14 @@ class Transfers:
                 self._model.warn_once(f"not using KV snapshots that were {how}")
 
     async def is_worth_saving(self, held: Held, is_last_chance: bool) -> bool:
-        """Decide on a save, and make room for it. One that can be put off must spare the disk."""
+        """Decide on a save, and make room for it. Only a last chance may exceed the allowance."""
         unsaved = self.unsaved_tokens(held)
         if not (unsaved and self._model.is_enabled and self.reference in self._store):
             return False
         contents, sizes = held.contents, self.sizes(held.contents)
         if not is_last_chance and not is_within_allowance(self._written(contents.prompt), sizes):
             return False
-        if not self._model.expects_back(contents):
+        if not self._model.is_likely_to_return(contents):
             objection: str | None = "the first turns that were saved lately never had a second"
         else:
             objection = self._costs.objection_to_save(sizes.whole, unsaved)
@@ -165,13 +168,12 @@ class Transfers:
             return None
         finally:
             self._model.stats.save_seconds += (seconds := time.monotonic() - started)
-        if not (held.is_about(saved.n_saved) and self._model.is_enabled):
+        if not (held.matches_tokens(saved.n_saved) and self._model.is_enabled):
             self._store.delete_file(path)
             return None
         held.request = None
         self._model.note_save(contents)
-        what = "system prompt" if contents.prompt.is_head else "conversation"
-        self._report(f"saved a {what}", saved.n_saved, saved.n_written, seconds)
+        self._report("saved", contents.prompt, saved.n_saved, saved.n_written, seconds)
         manifest = self._manifest(self.reference.name, contents, saved)
         return self._add(path, manifest)
 
@@ -188,9 +190,8 @@ class Transfers:
             log.warning("%s: cannot restore a KV snapshot: %s", self._model.name, problem)
         else:
             self._store.note_use(snapshot)
-            manifest = snapshot.manifest
-            what = "system prompt" if manifest.contents.prompt.is_head else "conversation"
-            self._report(f"restored a {what}", manifest.contents.tokens, manifest.size, seconds)
+            contents, size = snapshot.manifest.contents, snapshot.manifest.size
+            self._report("restored", contents.prompt, contents.tokens, size, seconds)
         return problem
 
     async def _load(self, slot: int, snapshot: Snapshot, begun: Verification | None) -> str | None:
@@ -237,7 +238,7 @@ class Transfers:
         if seen.cached_tokens < len(tokens) - 1:
             self._unreused += 1
             if self._unreused < _MOST_UNREUSED:
-                raise DisturbedError("the prediction check found its slot emptied")
+                raise SlotEmptiedError
             return "the server does not reuse a restored state"
         if (shift := deviation(reference.manifest.prediction, seen.prediction)) > _TOLERANCE:
             return f"after a restore, log-probabilities moved by {shift:.2f}"
@@ -245,13 +246,13 @@ class Transfers:
 
     async def _create_reference(self, slot: int, tokens: list[int]) -> Snapshot:
         if objection := await self._store.refusal(0, 1):
-            raise UnfitServerError(f"nothing can be saved, as {objection}")
+            raise UnsupportedServerError(f"nothing can be saved, as {objection}")
         prefill = await self._calls.predict(slot, tokens[:-1])
         try:
             path, saved = await self._write(slot)
         except BackendStatusError as error:
             # Build 9222 answers 501 with --mmproj.
-            raise UnfitServerError(f"the server does not save slots ({error})") from None
+            raise UnsupportedServerError(f"the server does not save slots ({error})") from None
         self._costs.prefill_rate = self._costs.prefill_rate or prefill.prefill_rate
         prediction = (await self._calls.predict(slot, tokens)).prediction
         rule = self._server.checkpoint_rule
@@ -260,18 +261,18 @@ class Transfers:
         reference = self._add(path, manifest.model_copy(update={"prediction": prediction}))
         await reference.sealed()
         if reference not in self._store:
-            raise UnfitServerError("its first snapshot could not be stored")
+            raise UnsupportedServerError("its first snapshot could not be stored")
         try:
             if saved.n_saved < contents.tokens:
-                raise DisturbedError("the prediction check found its slot emptied")
+                raise SlotEmptiedError
             if rule and not reference.manifest.checkpoint_bytes:
-                raise UnfitServerError(_NO_CHECKPOINTS)
+                raise UnsupportedServerError(_NO_CHECKPOINTS)
             if problem := await self._check(slot, reference, tokens):
-                raise UnfitServerError(problem)
+                raise UnsupportedServerError(problem)
         except DealerError as error:
             self._store.discard([reference])
-            if isinstance(error, UnfitServerError | RestoreError):
-                self._model.mark_unfit(self._server.identity, str(error))
+            if isinstance(error, UnsupportedServerError | RestoreError):
+                self._model.mark_unsupported(self._server.identity, str(error))
             raise
         return reference
 
@@ -321,11 +322,12 @@ class Transfers:
 
     @contextlib.asynccontextmanager
     async def _link(self, state: Path) -> AsyncIterator[str]:
-        """Make a state reachable by the backend, which takes only names in its slot folder."""
+        """Link a state into the backend's slot folder, the only place that it reads and writes."""
         link = self._slot_folder / state.name
 
         def create() -> None:
-            link.parent.mkdir(0o700, parents=True, exist_ok=True)  # it goes after an idle day
+            # The store deletes a slot folder that has been idle for a day.
+            link.parent.mkdir(0o700, parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(state)
 
@@ -335,7 +337,8 @@ class Transfers:
         finally:
             await in_thread(link.unlink, True)
 
-    def _report(self, what: str, tokens: int, size: int, seconds: float) -> None:
+    def _report(self, verb: str, prompt: Prompt, tokens: int, size: int, seconds: float) -> None:
+        what = f"{verb} a {'system prompt' if prompt.is_head else 'conversation'}"
         amount = f"{text.counted(tokens, 'token')}, {text.size(size)}"
         log.info("%s: %s (%s) in %s", self._model.name, what, amount, text.duration(seconds))
 

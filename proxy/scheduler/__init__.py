@@ -17,6 +17,9 @@ its last reply ends.
 
 A *hold* keeps cards free for a sweep or another program. It drains their backends at once.
 
+A *measured* model is *sized* before it gets a plan: its memory needs are brought up to date. An
+*opportunistic* model, which is a prefill group, takes only free cards and gives them up at once.
+
     core        applies each event to the state
     assignment  the pass: plans, holds, evictions and launches
     placement   where a model can go, and what that would evict

@@ -8,14 +8,14 @@ from proxy.scheduler import explain, slots
 from proxy.scheduler.commands import GrantHold, Inspect, Refusal, Size, Wake
 from proxy.scheduler.placement import Option, Planner, pinned_among
 from proxy.scheduler.specs import ModelSpec, Placement
-from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, failure_key, uses_cards
+from proxy.scheduler.state import Backend, Failure, Hold, Plan, State, uses_cards
 from proxy.scheduler.timeslice import time_slice_end, yields_at
 from proxy.scheduler.view import Phase
 
 BACKOFF_FACTOR = 4  # the back-offs after failed loads are 1 s, 4 s, 16 s and so on
 MAX_BACKOFF_SECONDS = 300
 MAX_BACKOFF_ON_FREE_CARDS_SECONDS = 8  # where another try evicts nobody, it does little harm
-OPPORTUNISTIC_BACKOFF_SECONDS = 60  # in place of the first 1 s, and with no limit
+OPPORTUNISTIC_BACKOFF_SECONDS = 60  # an opportunistic model's are 60 s, 240 s and so on, unlimited
 
 # A pass takes time in proportion to the waiting models. With more than a few of them, events
 # that come close together share one pass, so that passes take a bounded share of the CPU.
@@ -34,7 +34,7 @@ class Assignment:
         self._wake_at = math.inf
 
     def run(self, model: str | None) -> None:
-        """Act on an event. `model` is the one that it was about, which is served in any case."""
+        """Act on an event. The tickets of its `model` are granted even if the pass is put off."""
         state = self._state
         if len(state.queues) <= FEW_WAITING_MODELS or state.next_pass <= state.now:
             self._run_pass()
@@ -70,7 +70,7 @@ class Assignment:
             if model in state.queues:
                 self._wake(state.queues[model].deadline(state.policy))
             elif any(backend.phase is Phase.LOADING for backend in state.backends_of(model)):
-                # Nobody waits for this replica any more, so the next pass may abort it.
+                # Nobody waits for its loading replica any more, so another pass may abort that.
                 self._wake(state.now + PASS_INTERVAL_PER_MODEL)
         for hold in state.holds.values():
             if not hold.granted and not explain.ahead_of(state, hold):
@@ -80,14 +80,14 @@ class Assignment:
             self._preload()
 
     def _serve_without_pass(self, spec: ModelSpec) -> None:
-        """Do for one model what cannot affect any other."""
+        """Grant a model's tickets, and launch it if it needs no cards. Neither affects others."""
         state = self._state
         if not uses_cards(spec) and not state.backends_of(spec.name):
             self._make_room(spec)
-        slots.deal(state, spec.name, state.usable_backends(spec.name))
+        slots.assign(state, spec.name, state.usable_backends(spec.name))
 
     def _rank(self, model: str) -> tuple[bool, float, bool, int]:
-        """Return the model's place in the queue for cards. The least goes first."""
+        """Return the model's sort key in the queue for cards. The lowest goes first."""
         state = self._state
         plan = state.plans.get(model)
         # A swap that is under way is not overtaken, or its evictions would have been for nothing.
@@ -99,13 +99,13 @@ class Assignment:
         state = self._state
         may_replicate = len(state.backends_of(spec.name)) < spec.replicas
         start_replica = (lambda: self._start_replica(spec)) if may_replicate else None
-        slots.deal(state, spec.name, state.usable_backends(spec.name), start_replica)
+        slots.assign(state, spec.name, state.usable_backends(spec.name), start_replica)
 
     def _start_replica(self, spec: ModelSpec) -> Backend | None:
         state = self._state
         if len(state.backends_of(spec.name)) < spec.replicas:
             for option in self._planner.free_options(spec):
-                failure = self._failure(spec, option)
+                failure = state.failure(spec, option.placement)
                 if not failure or state.now > failure.at + MAX_BACKOFF_SECONDS:
                     return self._take(spec, option, Reason.REPLICA)
         return None
@@ -118,7 +118,7 @@ class Assignment:
                 state.sizing.add(name)
                 state.commands.append(Size(name))
             return
-        # Its old backend has to stop first, which also saves the conversations for the new one.
+        # At its limit of replicas, an old backend must stop first. That also saves its KV cache.
         must_stop_first = len(state.backends_of(name)) >= spec.replicas
         if spec.opportunistic:
             self._take_free_cards(spec, [] if must_stop_first else planner.free_options(spec))
@@ -155,7 +155,7 @@ class Assignment:
             self._advance_plan(name, plan, option.victims)
             if plan.draining:
                 planner.reserve(name, cards, state.now)
-            elif state.queues[name].priority(state.policy, state.now) is not Priority.LOW:
+            elif state.priority(name) is not Priority.LOW:
                 end = max(time_slice_end(state, victim, name) for victim in option.victims)
                 planner.reserve(name, cards, min(ahead.needed_by, end))
 
@@ -176,7 +176,7 @@ class Assignment:
             state.commands.append(Inspect(model, plan.placement.group))
         if not plan.inspected:
             return
-        # A model that has come onto the cards since the draining began has its time slice too.
+        # A victim that has arrived since the draining began gets its time slice too.
         undrained = [victim for victim in victims if victim not in plan.draining]
         due = max((yields_at(state, victim, model) for victim in undrained), default=-math.inf)
         if due > state.now:
@@ -236,7 +236,7 @@ class Assignment:
         if len(possible) <= 1:
             return possible[0] if possible else None
 
-        # A plan only changes for cards that are free now. Otherwise it could wander for ever.
+        # A plan changes only for cards that are free now. Otherwise it might never settle.
         best = min(possible, key=planner.cost)
         planned = next((o for o in possible if plan and o.placement == plan.placement), None)
         return planned if planned and (planner.cost(best) or not planner.cost(planned)) else best
@@ -269,13 +269,13 @@ class Assignment:
             state.refuse_all(name, Refusal.TOO_LARGE, explain.too_large(state, spec))
 
     def _past_backoff(self, spec: ModelSpec, options: list[Option]) -> list[Option]:
-        """Return the options that may be tried, and refuse the tickets that came too early."""
+        """Return the options whose back-off is over. Refuse the tickets that came during it."""
         state, name = self._state, spec.name
         if not state.histories[name].failures:
             return options
-        retry_at = [_retry_at(spec, self._failure(spec, option), option) for option in options]
+        retry_at = [_retry_at(spec, state.failure(spec, o.placement), o) for o in options]
         soonest = min(retry_at)
-        failure = self._failure(spec, options[retry_at.index(soonest)])
+        failure = state.failure(spec, options[retry_at.index(soonest)].placement)
         while name in state.queues:
             ticket = state.queues[name].oldest()
             if failure is None or ticket.arrived > soonest:
@@ -291,25 +291,21 @@ class Assignment:
         state.next_preload = math.inf
         loading = (b for b in state.on_cards.values() if b.phase is Phase.LOADING)
         if state.closing or any(backend.spec.name in state.queues for backend in loading):
-            return  # a load that somebody waits for has the disk to itself
+            return  # a preload would compete for the disk with a load that tickets wait for
         for name in sorted(state.always_loaded, key=lambda n: (not state.models[n].pinned, n)):
             if state.backends_of(name) or state.histories[name].unloaded_by_hand:
                 continue
             spec = state.models[name]
             for option in self._planner.free_options(spec):
-                failure = self._failure(spec, option)
+                failure = state.failure(spec, option.placement)
                 backoff = min(_backoff(failure.count + 1), MAX_BACKOFF_SECONDS) if failure else 0
                 if not failure or failure.at + backoff <= state.now:
                     self._take(spec, option, Reason.PRELOAD)
                     break
                 state.next_preload = min(state.next_preload, failure.at + backoff)
 
-    def _failure(self, spec: ModelSpec, option: Option) -> Failure | None:
-        failures = self._state.histories[spec.name].failures
-        return failures.get(failure_key(spec, option.placement.group))
-
     def _take(self, spec: ModelSpec, free: Option, reason: Reason) -> Backend | None:
-        """Launch on one of the `free_options`, or clear it for a later pass."""
+        """Launch on one of the `free_options`, or else evict its opportunistic backends first."""
         for victim in free.victims:
             self._drain(victim, spec.name)
             # Tickets that waited for the victim's load would launch it again on the same cards.
@@ -355,7 +351,7 @@ def _refusals(holds: Iterable[Hold]) -> list[str]:
 
 def _retry_at(spec: ModelSpec, failure: Failure | None, option: Option) -> float:
     """Return the time up to which arriving requests get the failure instead of another try."""
-    if failure and spec.opportunistic:  # a try delays a request that can do without it
+    if failure and spec.opportunistic:  # long, since each try delays a request needlessly
         return failure.at + OPPORTUNISTIC_BACKOFF_SECONDS * _backoff(failure.count)
     if failure is None or (failure.loaded and (failure.count == 1 or not option.victims)):
         return -math.inf
@@ -364,6 +360,6 @@ def _retry_at(spec: ModelSpec, failure: Failure | None, option: Option) -> float
 
 
 def _backoff(failures: int) -> float:
-    """Return the pause after so many failed launches in a row, before any limit on it."""
+    """Return the back-off after this many failed launches in a row, before any limit on it."""
     # The exponent is bounded only so that the number cannot overflow.
     return float(BACKOFF_FACTOR ** min(failures - 1, 10)) if failures else 0

@@ -74,8 +74,7 @@ class Scheduler:
             spec = state.models[model]
             if (option := planner.cheapest(spec)) is None:
                 return 4, 0
-            failure = state.histories[model].failures.get(failure_key(spec, option.placement.group))
-            if failure:
+            if failure := state.failure(spec, option.placement):
                 return 3, failure.at
             return 2, math.inf if option.holds else option.eviction_cost
 
@@ -118,7 +117,7 @@ class Scheduler:
                 state.foreign_bytes = held
                 state.schedule_preload()
             case events.FailuresCleared(model) if model in state.models:
-                self._start_afresh(model)
+                self._reset_failures(model)
             case events.UnloadAsked(model):
                 self._unload_asked(model)
             case events.Woke():
@@ -147,7 +146,7 @@ class Scheduler:
             state.refuse(ticket, Refusal.REMOVED, _removed(name))
             return
         if event.reason is Reason.REQUEST and state.waiting_requests > state.policy.max_waiting:
-            slots.deal(state, name, state.usable_backends(name))
+            slots.assign(state, name, state.usable_backends(name))
             if ticket.id in state.waiting:
                 message = f"{state.policy.max_waiting:.0f} requests are waiting already"
                 state.refuse(ticket, Refusal.QUEUE_FULL, f"{message} (limits.queue)")
@@ -193,11 +192,11 @@ class Scheduler:
         state = self._state
         hold = Hold(event.ticket, event.name, tuple(event.cards), event.refusal, state.now)
         if hold.is_sweep:
-            hold.lets_pass = {
+            hold.exempt_models = {
                 model
                 for model, plan in state.plans.items()
                 if overlap(plan.placement.cards, hold.cards)
-                and state.queues[model].priority(state.policy, state.now) is not Priority.LOW
+                and state.priority(model) is not Priority.LOW
             }
         state.holds[hold.ticket] = hold
         state.next_pass = state.now
@@ -222,7 +221,9 @@ class Scheduler:
             return
         state, spec = self._state, backend.spec
         history = state.histories[spec.name]
-        state.set_load_seconds(spec, _blend(history.load_seconds, state.now - backend.since))
+        state.set_load_seconds(
+            spec, _moving_average(history.load_seconds, state.now - backend.since)
+        )
         history.last_failure = None
         key = failure_key(spec, backend.placement.group)
         if key in history.failures and not history.failures[key].loaded:
@@ -232,9 +233,9 @@ class Scheduler:
         state.start_ttl(backend)
         state.update_wait_phase(spec.name)
         state.schedule_preload()
-        # Those who waited for the load are served before anyone can drain the backend.
-        servers = [backend] if backend.retiring else state.usable_backends(spec.name)
-        slots.deal(state, spec.name, servers)
+        # Grant the tickets that waited for the load now, before the pass can drain the backend.
+        backends = [backend] if backend.retiring else state.usable_backends(spec.name)
+        slots.assign(state, spec.name, backends)
 
     def _failed(self, backend: Backend, event: events.Failed) -> None:
         if backend.phase is Phase.STOPPING:
@@ -243,7 +244,7 @@ class Scheduler:
         had_loaded = backend.phase is Phase.READY
         state.evict(backend, Reason.CRASH if had_loaded else Reason.LOAD_FAILED, event.message)
         if backend.retiring is Reason.RELOAD or name not in state.models:
-            return  # the failure says nothing of the model as it is configured now
+            return  # it ran an old configuration, so the model gets no back-off
         if event.out_of_memory and self._allow_more_memory(backend) and not had_loaded:
             return
         history = state.histories[name]
@@ -277,7 +278,7 @@ class Scheduler:
         state = self._state
         state.remove_backend(backend)
         if history := state.histories.get(backend.spec.name):
-            history.stop_seconds = _blend(history.stop_seconds, state.now - backend.since)
+            history.stop_seconds = _moving_average(history.stop_seconds, state.now - backend.since)
 
     def _unload_asked(self, model: str) -> None:
         state = self._state
@@ -314,7 +315,7 @@ class Scheduler:
             self._set_model(spec)
             if state.histories[name].load_seconds is None and name in event.load_seconds:
                 state.set_load_seconds(spec, event.load_seconds[name])
-        state.models = dict(event.models)  # for its order
+        state.models = dict(event.models)  # the same specs, in the configuration's order
         state.next_pass = state.next_preload = state.now
 
     def _set_model(self, spec: ModelSpec) -> None:
@@ -327,7 +328,7 @@ class Scheduler:
         if old is None:
             state.histories[name] = History()
         elif _as_configured(spec) != _as_configured(old):
-            self._start_afresh(name)
+            self._reset_failures(name)
         if spec.always_loaded:
             state.always_loaded.add(name)
         else:
@@ -360,7 +361,7 @@ class Scheduler:
         if not self._state.closing:
             self._state.retire(backend, Reason.RELOAD)
 
-    def _start_afresh(self, model: str) -> None:
+    def _reset_failures(self, model: str) -> None:
         """Forget what went wrong with a model whose command or files have changed."""
         history = self._state.histories[model]
         history.forget_failures()
@@ -395,7 +396,7 @@ def _as_configured(spec: ModelSpec) -> tuple[object, ...]:
     return written, automatic, spec.vram, spec.ttl, spec.pinned, spec.replicas
 
 
-def _blend(old: float | None, new: float) -> float:
+def _moving_average(old: float | None, new: float) -> float:
     """Return a running estimate in which the latest measurement counts half."""
     return (old + new) / 2 if old else new
 

@@ -1,4 +1,7 @@
-"""What the scheduler is told. Events name a backend by its id, so a late one hits no successor."""
+"""What the scheduler is told.
+
+Events name a backend by its id, so that a late one cannot affect the model's next backend.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -121,7 +124,7 @@ class UnloadAsked:
 
 @dataclass(slots=True)
 class FailuresCleared:
-    """The model's binary or files have changed, so its failures say nothing of the next try."""
+    """The model's binary or files have changed, so its back-off ends."""
 
     model: str
 

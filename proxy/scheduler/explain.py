@@ -156,7 +156,7 @@ def ahead_of(state: State, hold: Hold) -> tuple[str, ...]:
     """
     earlier = (other for other in state.holds_on(hold.cards) if other.ticket < hold.ticket)
     sweeps = _names(other for other in earlier if other.is_sweep)
-    return (*_names(state.backends_on(hold.cards)), *sorted(hold.lets_pass), *sweeps)
+    return (*_names(state.backends_on(hold.cards)), *sorted(hold.exempt_models), *sweeps)
 
 
 def _hold_view(state: State, hold: Hold) -> HoldView:
@@ -206,7 +206,7 @@ def _why_it_stays(state: State, victim: Backend, model: str, plan: Plan) -> str:
     if (left := yields_at(state, victim, model) - state.now) <= 0:
         return ""
     name, seconds = victim.spec.name, math.ceil(left)
-    if state.queues[model].priority(state.policy, state.now) is Priority.LOW:
+    if state.priority(model) is Priority.LOW:
         return f"it has low priority, and waits up to {seconds} s more for {name} to be quiet"
     if is_busy(state, victim):
         return f"{name} has its time slice for {seconds} s more"

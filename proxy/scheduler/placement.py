@@ -12,8 +12,8 @@ from proxy.scheduler.state import Backend, Hold, State
 IDLE_WEIGHT = 0.1  # even a model that has long been idle may be asked for again
 LEAVING_WEIGHT = 0.01  # one that is leaving anyway only has to be waited for
 RECENCY_HALF_LIFE = 10  # in reload times; a model that was just used counts as one more request
-LEAST_COST = 0.001  # keeps every eviction dearer than a free card
-RESERVATION_WEIGHT = 3  # a model that is ahead takes its load, and a time slice of at least two
+LEAST_COST = 0.001  # makes any eviction cost more than a free card
+RESERVATION_WEIGHT = 3  # in load times: an earlier model's load, and a time slice of at least two
 SWEPT_COST = 1e6  # a sweep's card is chosen only where the others would get the model refused
 BLOCKED_COST = 1e9  # a pinned or held card is chosen only where there is no other
 
@@ -61,7 +61,7 @@ class Planner:
         self._occupants: dict[tuple[str, ...], list[Backend]] = {}
 
     def note_launch(self) -> None:
-        """Forget who is on which cards, since a backend has been added."""
+        """Clear the cache of the cards' occupants, since a backend has been added."""
         self._occupants.clear()
 
     def reserve(self, model: str, cards: Sequence[str], needed_by: float) -> None:
@@ -116,8 +116,8 @@ class Planner:
             return None
         present = self._occupants_of(cards)
         if (plan := self._state.plans.get(spec.name)) and plan.draining:
-            # A victim gets dearer as its requests queue up. If it were spared for that, two busy
-            # models on a shared card would drain in turn, and neither would ever leave.
+            # Keep the victims that are draining already, though their cost rises as requests queue
+            # up. Otherwise two busy models on a shared card would drain in turn, and never leave.
             present = sorted(present, key=lambda backend: backend in plan.draining)
         victims = self._victims(present, self._state.booking(spec, placement), needs is not None)
         return Option(
@@ -134,9 +134,9 @@ class Planner:
         return min(possible, key=lambda o: (bool(o.holds), self.cost(o)), default=None)
 
     def free_options(self, spec: ModelSpec) -> list[Option]:
-        """Return the options that no plan or hold wants, and that evict nothing.
+        """Return the options that no plan or hold wants and that evict nothing, best first.
 
-        Those that evict only opportunistic models follow, unless this one is opportunistic too.
+        After them come those that evict only opportunistic models, unless `spec` is one itself.
         """
         unwanted = [
             option
@@ -172,15 +172,15 @@ class Planner:
         share = None if booked is None else max(booked.values())
         present = self._occupants_by_card(capacity)
         victims = {
-            card: self._victims(there, None if share is None else {card: share}, measured=True)
-            for card, there in present.items()
+            card: self._victims(backends, None if share is None else {card: share}, measured=True)
+            for card, backends in present.items()
         }
         surcharge = {card: self._surcharge(spec, card, victims[card]) for card in capacity}
         # The cost of each victim that no chosen card evicts yet, and the number of its cards.
-        spared = {
+        uncounted = {
             victim: (self._eviction_cost(victim), len(victim.placement.cards))
-            for there in victims.values()
-            for victim in there
+            for backends in victims.values()
+            for victim in backends
         }
         chosen: list[str] = []
 
@@ -193,21 +193,21 @@ class Planner:
         def added_cost(card: str) -> float:
             cost = surcharge[card]
             for victim in victims[card]:
-                if victim in spared:
+                if victim in uncounted:
                     # A victim on several cards frees the others too, so they split its cost.
-                    whole, width = spared[victim]
-                    cost += whole / min(count - len(chosen), width)
+                    victim_cost, victim_cards = uncounted[victim]
+                    cost += victim_cost / min(count - len(chosen), victim_cards)
             return cost
 
         cards = sorted(capacity, key=preference)
-        for need in sorted(spread.needs, reverse=True):  # the largest has the least choice
+        for need in sorted(spread.needs, reverse=True):  # the largest need fits the fewest cards
             card = min((c for c in cards if need <= capacity[c]), key=added_cost, default=None)
             if card is None:
                 return None
             cards.remove(card)
             chosen.append(card)
             for victim in victims[card]:
-                spared.pop(victim, None)
+                uncounted.pop(victim, None)
         in_order = tuple(card for card in spread.cards if card in chosen)
         return self.option(spec, spread.on(in_order)) or self.option(
             spec, spread.on(self._matched_by_size(in_order, spread.needs))
@@ -229,42 +229,42 @@ class Planner:
     def _victims(
         self, present: list[Backend], booked: Mapping[str, int] | None, measured: bool
     ) -> list[Backend]:
-        """Return the backends that must leave for a booking. The first of `present` stay."""
+        """Return the backends that must leave for a booking. Those early in `present` stay."""
         if booked is None or not present:
             return present
         state = self._state
-        # Where users have stated every size, they have allowed for other programs themselves.
+        # Other programs' memory counts only against measured needs. Stated sizes allow for it.
         measured = measured or any(backend.placement.needs for backend in present)
         foreign = state.foreign_bytes if measured else {}
         room = {c: state.card_sizes.get(c, -1) - foreign.get(c, 0) - booked[c] for c in booked}
         room.update(dict.fromkeys(state.exclusive_cards.intersection(booked), -1))
         victims = []
         for backend in present:
-            its = backend.booked
-            if its is None or any(its[card] > room[card] for card in its if card in room):
+            used = backend.booked
+            if used is None or any(used[card] > room[card] for card in used if card in room):
                 victims.append(backend)
                 continue
-            for card in room.keys() & its:
-                room[card] -= its[card]
+            for card in room.keys() & used:
+                room[card] -= used[card]
         return victims
 
     def _occupants_of(self, cards: tuple[str, ...]) -> list[Backend]:
-        """Return the backends on these cards, with those that would be missed most first."""
+        """Return the backends on these cards: the pinned first, then the costliest to evict."""
         if cards not in self._occupants:
-            self._occupants[cards] = self._dearest_first(self._state.backends_on(cards))
+            self._occupants[cards] = self._costliest_first(self._state.backends_on(cards))
         return self._occupants[cards]
 
     def _occupants_by_card(self, cards: Iterable[str]) -> dict[str, list[Backend]]:
-        """Return `_occupants_of` for each single card, from one look at the backends."""
+        """Return `_occupants_of` for each single card, in one pass over the backends."""
         found: dict[str, list[Backend]] = {card: [] for card in cards}
-        for backend in self._dearest_first(self._state.on_cards.values()):
-            its = backend.placement.cards
-            for card in found if ALL_CARDS in its or ALL_CARDS in found else its:
+        for backend in self._costliest_first(self._state.on_cards.values()):
+            claim = backend.placement.cards
+            for card in found if ALL_CARDS in claim or ALL_CARDS in found else claim:
                 if card in found:
                     found[card].append(backend)
         return found
 
-    def _dearest_first(self, backends: Iterable[Backend]) -> list[Backend]:
+    def _costliest_first(self, backends: Iterable[Backend]) -> list[Backend]:
         return sorted(
             backends,
             key=lambda b: (is_pinned(self._state, b), self._eviction_cost(b)),
@@ -297,8 +297,8 @@ def _eviction_cost(state: State, backend: Backend) -> float:
     if backend.spec.opportunistic:
         return LEAST_COST
     name = backend.spec.name
-    if backend.is_filler and name not in state.queues:
-        return 2 * LEAST_COST  # a prefill group goes before a `preload: always` model
+    if backend.is_on_spare_cards and name not in state.queues:
+        return 2 * LEAST_COST  # so a prefill group is evicted before a `preload: always` model
     reload = max(state.load_seconds(name), LEAST_COST)
     if backend.is_leaving:
         return reload * (LEAVING_WEIGHT + backend.leases)

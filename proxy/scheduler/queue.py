@@ -38,7 +38,7 @@ class _Lane:
 
     # A plain dict finds its first item slowly after many deletions.
     tickets: OrderedDict[int, Ticket] = field(default_factory=OrderedDict)
-    moved_at: float = float("-inf")  # when a ticket that none of these is older than was served
+    moved_at: float = float("-inf")  # when a ticket ahead of all of these last got a slot
 
     @property
     def first(self) -> Ticket:
@@ -63,7 +63,7 @@ class Queue:
         self._lanes: dict[tuple[Priority, bool], _Lane] = {}  # none is empty
         self._phase_since = now
         self._clock = Waited()  # up to the start of this phase
-        self._lost_backend_at = float("-inf")
+        self._lost_backend_at = float("-inf")  # when its backend last left while tickets waited
 
     def __len__(self) -> int:
         return sum(len(lane.tickets) for lane in self._lanes.values())
@@ -126,10 +126,10 @@ class Queue:
         return self.oldest().arrived + head_start(policy)
 
     def rank(self, policy: Policy, as_high: bool) -> tuple[float, bool, int]:
-        """Return the model's place in the queue for cards. The least goes first.
+        """Return the model's sort key in the queue for cards. The lowest goes first.
 
-        A model that has just served its time slice goes to the back, however old the tickets are
-        that it had no slots for.
+        A model whose time slice has just ended goes to the back, however long its tickets had
+        been waiting for a slot.
         """
 
         def rank(ticket: Ticket) -> tuple[float, bool, int]:
@@ -169,5 +169,5 @@ class Queue:
 
 
 def head_start(policy: Policy) -> float:
-    """Return the head start, shortened so that a low ticket is promoted before its deadline."""
+    """Return the waiting that a priority is worth: little enough to promote before the timeout."""
     return min(HEAD_START_SECONDS, policy.queue_timeout / 2)

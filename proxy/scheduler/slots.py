@@ -1,4 +1,4 @@
-"""Deals a model's tickets to its backends, as far as their slots go."""
+"""Assigns a model's tickets to its backends, while those have free slots."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,18 +8,18 @@ from proxy.scheduler.state import Backend, State
 from proxy.scheduler.view import Phase
 
 REMEMBERED_CONVERSATIONS = 256  # by each backend: far more than its KV cache holds
-# A free slot goes to one of the next so many tickets. The limit keeps an event cheap where a long
-# queue waits for one replica while another is free.
+# How many tickets are searched for one that can use a free slot. The limit keeps an event cheap
+# where a long queue waits for one replica while another is free.
 LOOKAHEAD = 64
 
 
-def deal(
+def assign(
     state: State,
     model: str,
     backends: Sequence[Backend],
     start_replica: Callable[[], Backend | None] | None = None,
 ) -> None:
-    """Grant what can be granted. `start_replica` is called when a request finds all busy."""
+    """Grant the tickets that can be served. `start_replica` is called if every backend is busy."""
     if not backends or (not start_replica and all(b.phase is Phase.LOADING for b in backends)):
         return
     # The requests that each backend has, or that wait for it to load.

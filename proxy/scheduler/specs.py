@@ -96,11 +96,18 @@ def can_coexist(a: ModelSpec, b: ModelSpec, card_sizes: Mapping[str, int]) -> bo
             return False
         return all(first[c] + second[c] <= card_sizes.get(c, -1) for c in first if c in second)
 
-    return any(fit(p, q) for p in _extremes(a, card_sizes) for q in _extremes(b, card_sizes))
+    return any(
+        fit(p, q)
+        for p in _farthest_placements(a, card_sizes)
+        for q in _farthest_placements(b, card_sizes)
+    )
 
 
-def _extremes(spec: ModelSpec, card_sizes: Mapping[str, int]) -> list[Placement]:
-    """Return the written placements, or those on the first and last cards of the least spreads."""
+def _farthest_placements(spec: ModelSpec, card_sizes: Mapping[str, int]) -> list[Placement]:
+    """Return the written placements or, for `groups: auto`, those on the first and last cards.
+
+    Only the spreads with the fewest cards count, since the scheduler would choose those.
+    """
     fitting = [
         placement
         for spread in spec.spreads

@@ -56,8 +56,8 @@ class Backend:
         return self.phase is Phase.STOPPING or self.retiring is not None
 
     @property
-    def is_filler(self) -> bool:
-        """Whether it only uses cards that would be free otherwise, and so must delay nobody."""
+    def is_on_spare_cards(self) -> bool:
+        """Whether it is opportunistic, or an unused `preload: always`. Those delay no request."""
         is_used = self.has_replied or self.awaits_first_request or self.leases
         return self.spec.opportunistic or (self.spec.always_loaded and not is_used)
 
@@ -77,9 +77,9 @@ class Hold:
     refusal: str | None
     arrived: float
     granted: bool = False
-    # The models that were waiting for these cards when a sweep asked for them. They load first, or
-    # a sweep that asks again after each run could keep them out until it has ended.
-    lets_pass: set[str] = field(default_factory=set)
+    # The models that were waiting for these cards when a sweep asked for them. They load first.
+    # Otherwise a sweep, which asks again after each run, could starve them.
+    exempt_models: set[str] = field(default_factory=set)
 
     @property
     def is_sweep(self) -> bool:
@@ -96,7 +96,7 @@ class Plan:
     inspected: bool = False
     draining: Sequence[Backend] = ()  # its victims, once their time slices are over
     behind: str | None = None  # the first model that has reserved any of these cards before it
-    is_blocked: bool = False  # it can do nothing until that model has been served
+    is_blocked: bool = False  # it can do nothing until the `behind` model has been served
 
 
 @dataclass(frozen=True)
@@ -119,13 +119,14 @@ class History:
     went_idle: float | None = None  # cleared by the next request
     displaced: bool = False  # since it went idle, another model has replied on its cards
     last_cards: tuple[str, ...] = ()
+    # The seconds from going idle to its next request, and the models asked for right after it.
     pauses: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_EVENTS))
     successors: deque[str] = field(default_factory=lambda: deque(maxlen=REMEMBERED_EVENTS))
     failures: dict[str, Failure] = field(default_factory=dict)  # by `failure_key`; for back-off
     last_failure: Failure | None = None  # shown to the user until the model loads again
     needs_whole_cards: bool = False  # it ran out of memory beside other models
-    least_cards: int = 0  # an automatically placed model ran out of memory alone on fewer
-    unloaded_by_hand: bool = False  # `preload: always` rests until the model is asked for again
+    least_cards: int = 0  # for `groups: auto`: it ran out of memory on fewer cards than this
+    unloaded_by_hand: bool = False  # suspends `preload: always` until the model's next request
 
     def forget_failures(self) -> None:
         self.failures.clear()
@@ -187,11 +188,19 @@ class State:
 
     def holds_against(self, model: str, cards: Sequence[str]) -> list[Hold]:
         """Return the holds that keep this model off these cards."""
-        return [hold for hold in self.holds_on(cards) if model not in hold.lets_pass]
+        return [hold for hold in self.holds_on(cards) if model not in hold.exempt_models]
 
     def awaits_sizing(self, model: str) -> bool:
-        """Return whether a model that has a queue cannot be placed yet."""
+        """Return whether a waiting model has yet to be sized, and so cannot be placed."""
         return model in self.measured and not self.queues[model].is_sized
+
+    def priority(self, model: str) -> Priority:
+        """Return the highest priority among a waiting model's tickets."""
+        return self.queues[model].priority(self.policy, self.now)
+
+    def failure(self, spec: ModelSpec, placement: Placement) -> Failure | None:
+        """Return the failure that the model's back-off on this placement counts from."""
+        return self.histories[spec.name].failures.get(failure_key(spec, placement.group))
 
     def booking(self, spec: ModelSpec, placement: Placement) -> Mapping[str, int] | None:
         """Return the bytes that a backend would get of each card, or None for the cards whole."""
@@ -275,7 +284,7 @@ class State:
         if plan.inspection_asked:
             self.commands.append(PlanEnded(model))
         for hold in self.holds.values():
-            hold.lets_pass.discard(model)
+            hold.exempt_models.discard(model)
         self.schedule_preload()
 
     def refuse_hold(self, hold: Hold, refusal: Refusal, message: str) -> None:
@@ -351,7 +360,7 @@ def uses_cards(spec: ModelSpec) -> bool:
 def failure_key(spec: ModelSpec, group: str) -> str:
     """Return the name under which a failure on this group is remembered.
 
-    All automatic placements share one. Or else a broken model would be tried on every combination
-    of cards, and evict something each time.
+    All automatic placements share one. Otherwise a broken model would be tried on every
+    combination of cards, and evict something each time.
     """
     return "" if spec.spreads else group

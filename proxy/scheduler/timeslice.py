@@ -11,12 +11,12 @@ from proxy.scheduler.view import Phase
 # A time slice is this many times the cost of swapping away and back. Two models that are both in
 # constant use then spend at most a fifth of the time on swaps, unless `max_time_slice` cuts it.
 TIME_SLICE_PER_SWAP_COST = 2
-# A linger that is a little too short costs a swap, and one that is a little too long only a moment.
-# So it covers twice the pause that it is meant for, plus a twentieth of the swap's cost.
+# A linger lasts twice the expected pause, plus a twentieth of the swap's cost. It errs on the long
+# side, because one that is a little too short costs a whole swap.
 LINGER_PER_PAUSE = 2
 LINGER_PER_SWAP_COST = 0.05
 FIRST_REQUEST_SECONDS = 30  # for a person to send a message to the model that they have loaded
-# Used in its place while another manual load waits: enough for the chat page's pending message.
+# The same wait while another load by hand waits: just enough for the chat page's pending message.
 PENDING_MESSAGE_SECONDS = 5
 QUIET_SECONDS = 30  # the least idle time of a victim before a low request may evict it
 
@@ -35,9 +35,9 @@ def time_slice_end(state: State, victim: Backend, incoming: str) -> float:
         return -math.inf
     name = victim.spec.name
     start = victim.since + (state.load_seconds(name) if victim.phase is Phase.LOADING else 0)
-    # Between two models with high requests the usual rules apply, or they would swap at each one.
-    priority = state.queues[incoming].priority(state.policy, state.now)
-    if priority is Priority.HIGH and victim.priority is not Priority.HIGH:
+    # A high request ends the time slice, unless the victim's was high too: two such models would
+    # swap at every request.
+    if state.priority(incoming) is Priority.HIGH and victim.priority is not Priority.HIGH:
         return start
     length = TIME_SLICE_PER_SWAP_COST * swap_cost(state, name, incoming)
     return min(start + min(length, state.policy.max_time_slice), victim.time_slice_limit)
@@ -50,10 +50,10 @@ def yields_at(state: State, victim: Backend, incoming: str) -> float:
         return -math.inf
     if victim.phase is Phase.LOADING:
         return math.inf if name in state.queues else -math.inf
-    if victim.is_leaving or (victim.is_filler and not is_busy(state, victim)):
+    if victim.is_leaving or (victim.is_on_spare_cards and not is_busy(state, victim)):
         return -math.inf
     cost = swap_cost(state, name, incoming)
-    if queue.priority(state.policy, state.now) is Priority.LOW:
+    if state.priority(incoming) is Priority.LOW:
         quiet_at = (
             math.inf if is_busy(state, victim) else victim.last_used + max(QUIET_SECONDS, cost)
         )

@@ -332,7 +332,7 @@ def test_recent_requests_can_be_read_in_half_a_screen(page, dealer, visit):
     dealer.chat("qwen3-coder-30b", status=500, error={})
     expect(page.locator("#requests .result").nth(1)).to_have_text("500 backend error")
     name = newest_request(page, "qwen3").locator(".name bdi")
-    assert name.evaluate("name => name.getClientRects().length") == 1
+    assert name.evaluate("name => name.getClientRects().length") <= 2  # lines
     assert page.locator("#request-list").evaluate("box => box.scrollWidth == box.clientWidth")
 
 

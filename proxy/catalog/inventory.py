@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 
 from proxy.catalog.models import Answers, backend_environment
-from proxy.config.shell import is_assignment
 from proxy.gpu.sensors import of_family, uuids_of
 from proxy.llama.binary import Device, list_devices, read_help
 from proxy.llama.devices import ALL_CARDS, MASK_VARIABLES, canonical, family_and_number, is_rpc
@@ -133,7 +132,7 @@ class Inventory:
         """List the cards under the proxy's names, so with the proxy's masks and not the model's."""
         env = {name: value for name, value in line.env.items() if name not in MASK_VARIABLES}
         env |= {name: self.env[name] for name in MASK_VARIABLES if name in self.env}
-        return list_devices([word for word in line.launcher if not is_assignment(word)], env)
+        return list_devices(line.bare_launcher, env)
 
 
 def _is_vulkan(card: str) -> bool:

@@ -47,6 +47,8 @@ def check_readable(line: CommandLine) -> None:
             "this starts llama.cpp's own router; give each model its own cmd with --model, "
             "or convert the preset file with `llama-dealer import`"
         )
+    if line.env_words.clears_all:
+        raise ValueError("`env -i` would drop the variables that the proxy sets; use `env -u NAME`")
     if line.has(flags.CONNECT):
         raise ValueError("--connect would open the server to clients past the proxy; remove it")
     for word in line.args:

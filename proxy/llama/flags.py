@@ -9,6 +9,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,14 @@ class Option(NamedTuple):
 
     flag: str
     values: tuple[str, ...]
+
+
+class EnvWords(NamedTuple):
+    """What a launcher such as `nice env -u A B=1 llama-server` does to the variables."""
+
+    changes: Mapping[str, str | None]  # None unsets one
+    positions: frozenset[int]  # of the words that make those changes
+    clears_all: bool
 
 
 @dataclass(frozen=True)
@@ -200,6 +209,7 @@ _RUNS_ELSEWHERE = (
 # Programs that run the rest of their command line, and the words that are still their own.
 _PREFIX_PROGRAMS = ("env", "numactl", "taskset", "nice", "ionice", "chrt", "stdbuf", "nohup")
 _PREFIX_ARGUMENT = re.compile(r"-.*|[\d,-]+|0x[\da-fA-F]+|all")
+_UNSET_OPTION = re.compile(r"(?:-u|--unset=?)(?P<name>.*)")  # of `env`; the name may follow
 
 _SYSTEM_INI = Path("/etc/llama.cpp/config.ini")
 _INI_LINE = re.compile(
@@ -247,13 +257,19 @@ class CommandLine:
         self.launcher = tuple(argv[:start])
         self.args = list(argv[start:])
         self.ini = ini
-        # As in `taskset -c 0-7 env CUDA_VISIBLE_DEVICES=1 llama-server`.
-        assigned = dict(word.split("=", 1) for word in self.launcher if is_assignment(word))
-        self.env: Mapping[str, str] = {**env, **assigned} if assigned else env
+        self.env_words = _read_env_words(self.launcher)
+        self.env: Mapping[str, str] = env
+        if changes := self.env_words.changes:
+            self.env = {k: v for k, v in {**env, **changes}.items() if v is not None}
 
     @property
     def argv(self) -> tuple[str, ...]:
         return (*self.launcher, *self.args)
+
+    @property
+    def bare_launcher(self) -> tuple[str, ...]:
+        """The launcher without the words that change variables, so that a caller can set them."""
+        return tuple(w for i, w in enumerate(self.launcher) if i not in self.env_words.positions)
 
     @property
     def program(self) -> str:
@@ -269,7 +285,8 @@ class CommandLine:
     @property
     def has_wrapper(self) -> bool:
         """Whether anything but numactl, env and their like stands before the program."""
-        return not all(map(_is_prefix_word, self.launcher[: self.launcher.index(self.program)]))
+        before = takewhile(self.program.__ne__, self.bare_launcher)
+        return not all(map(_is_prefix_word, before))
 
     @property
     def barrier(self) -> str | None:
@@ -436,15 +453,35 @@ def _launcher_length(argv: Sequence[str]) -> int:
         return end
     program = 0
     if Path(argv[0]).name in _PREFIX_PROGRAMS:
-        program = next((i for i, word in enumerate(argv) if not _is_prefix_word(word)), 0)
+        skipped = _read_env_words(argv).positions
+        others = (i for i, word in enumerate(argv) if not (i in skipped or _is_prefix_word(word)))
+        program = next(others, 0)
     end = next((i for i in range(program + 1, len(argv)) if argv[i].startswith("-")), len(argv))
     runs_module = argv[program].endswith(("python", "python3")) and end == program + 1
     return end + 2 if runs_module and list(argv[end : end + 1]) == ["-m"] else end
 
 
 def _is_prefix_word(word: str) -> bool:
-    is_argument = bool(_PREFIX_ARGUMENT.fullmatch(word)) or is_assignment(word)
-    return is_argument or Path(word).name in _PREFIX_PROGRAMS
+    return bool(_PREFIX_ARGUMENT.fullmatch(word)) or Path(word).name in _PREFIX_PROGRAMS
+
+
+def _read_env_words(words: Sequence[str]) -> EnvWords:
+    changes: dict[str, str | None] = {}
+    positions: set[int] = set()
+    clears_all = is_env_option = False
+    for i, word in enumerate(words):
+        if i in positions:  # the name after -u
+            continue
+        if is_assignment(word):
+            name, value = word.split("=", 1)
+            changes[name] = value
+            positions.add(i)
+        elif is_env_option and (unset := _UNSET_OPTION.fullmatch(word)):
+            changes[unset["name"] or "".join(words[i + 1 : i + 2])] = None
+            positions.update([i] if unset["name"] else [i, i + 1])
+        clears_all |= is_env_option and word in ("-", "-i", "--ignore-environment")
+        is_env_option = Path(word).name == "env" or (is_env_option and word.startswith("-"))
+    return EnvWords(changes, frozenset(positions), clears_all)
 
 
 def _is_cache_neutral(name: str) -> bool:

@@ -128,6 +128,12 @@ def test_a_verbose_run_sees_only_its_own_cards(words, env, new_words, new_env):
     assert verbose.env == new_env
 
 
+def test_a_verbose_run_keeps_its_card_numbers_where_its_launcher_would_lift_the_mask():
+    argv = ("env", "-u", "CUDA_VISIBLE_DEVICES", "llama-server", "-dev", "CUDA1")
+    verbose = with_layers_logged(Deployment("g", (), argv, {}, True, help=Help({})), ["CUDA0"])
+    assert (verbose.argv[: len(argv)], verbose.env) == (argv, {})
+
+
 @pytest.mark.parametrize(
     ("there", "load", "verdict"),
     [(10, 20, "pays, even with its load"), (10, 56, "from about 8192 tokens"), (37, 1, "not pay")],

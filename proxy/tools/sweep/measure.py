@@ -170,12 +170,12 @@ def with_layers_logged(deployment: Deployment, known_cards: Iterable[str]) -> De
     line = deployment.command_line()
     if (line.number(flags.VERBOSITY) or 0) < _LAYERS_LOG_LEVEL:
         line.set(flags.VERBOSITY, str(_LAYERS_LOG_LEVEL))
-    # Without --device it holds all that it sees. A wrapper script, config.ini or virtual cards may
-    # number the cards in a way that a mask from here would upset.
+    # Without --device it holds all that it sees. A wrapper script, `env`, config.ini or virtual
+    # cards may number the cards in a way that a mask from here would upset.
     ini_names_cards = any(_MASKABLE_CARD.search(value) for _, value in line.ini)
     is_maskable = deployment.help and not (ini_names_cards or VIRTUAL_CARDS_VARIABLE in line.env)
     env = dict(deployment.env)
-    if is_maskable and line.has(flags.DEVICE) and line.env == deployment.environment():
+    if is_maskable and line.has(flags.DEVICE) and not line.env_words.changes:
         for family in {"CUDA", "ROCm"} & {family_and_number(card)[0] for card in known_cards}:
             env |= _hide_unnamed_cards(line, family, env)
     return replace(deployment, argv=line.argv, env=env)

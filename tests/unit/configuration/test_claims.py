@@ -115,6 +115,27 @@ def test_names_are_those_of_the_proxys_own_environment(machine):
     assert claims(machine, "HIP_VISIBLE_DEVICES= llama-server -dev ROCm2") == ["ROCm0"]
 
 
+@pytest.mark.parametrize("unset", ["-u ", "-u", "--unset ", "--unset="])
+def test_a_mask_that_env_unsets_is_lifted(machine, unset):
+    machine.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    lifted = f"nice env -u A {unset}HIP_VISIBLE_DEVICES llama-server"
+    assert claims(machine, f"{lifted} -dev ROCm2") == ["ROCm0"]
+    assert "--device ROCm3" in " ".join(deploy(machine, lifted, ["ROCm1"]).argv)
+
+
+def test_cards_are_listed_under_the_proxys_mask_whatever_env_unsets(machine):
+    machine.setenv("HIP_VISIBLE_DEVICES", "2")
+    lists = '#!/bin/sh\necho "  ROCm${HIP_VISIBLE_DEVICES:+0}: Card (9 MiB, 9 MiB free)"'
+    machine.write(lists, "llama-server").chmod(0o755)
+    assert claims(machine, "/usr/bin/env -u HIP_VISIBLE_DEVICES llama-server") == ["ROCm0"]
+
+
+def test_only_env_unsets_and_it_may_not_clear_everything(machine):
+    machine.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert claims(machine, "run -i -u HIP_VISIBLE_DEVICES llama-server -dev ROCm0") == ["ROCm0"]
+    assert "env -u NAME" in machine.refusal(file_of("env -i llama-server -dev ROCm0"))
+
+
 @pytest.fixture
 def uuids(machine):
     """The UUIDs of ROCm0 to ROCm3."""

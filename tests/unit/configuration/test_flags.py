@@ -20,6 +20,7 @@ def line(args="", env=None, **ini):
         ("llama serve", "llama"),
         ("numactl -m 0 /app/llama server", "/app/llama"),
         ("numactl -m 0 -C 0-7 taskset 0xff env A=1 ./fork", "./fork"),
+        ("env -u A --unset B ./fork", "./fork"),
         ("python3 -m module", "module"),
         ("nice -n 5 sh start.sh", "start.sh"),
     ],

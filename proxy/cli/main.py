@@ -1,6 +1,7 @@
 """Picks the command and reports its failure."""
 
 import argparse
+import errno
 import importlib
 import io
 import pkgutil
@@ -39,6 +40,37 @@ COMMANDS = {
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
+    try:
+        try:
+            sys.exit(_run_command())
+        finally:
+            _flush_output()
+    except DealerError as error:
+        sys.exit(printable(f"llama-dealer: {error}"))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        sys.stderr.close()  # or Python complains again while it flushes
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        what = error.filename or "its output"
+        sys.exit(printable(f"llama-dealer: cannot write {what}: {error.strerror}"))
+
+
+def _flush_output() -> None:
+    """Write what is buffered. If that fails, close the stream, or Python tries again at exit."""
+    if sys.stdout is None:
+        return
+    try:
+        sys.stdout.flush()
+    except OSError:
+        sys.stdout.close()
+        raise
+
+
+def _run_command() -> int:
     parser = argparse.ArgumentParser(
         prog="llama-dealer", description="One endpoint for several llama-servers."
     )
@@ -53,16 +85,9 @@ def main() -> NoReturn:
     args = parser.parse_args()
     if args.version:
         print(importlib.import_module("importlib.metadata").version("llama-dealer"))
-        sys.exit(0)
+        return 0
     if "run" not in args:
         parser.print_help()
-        sys.exit(2)
-    try:
-        sys.exit(args.run(args))
-    except DealerError as error:
-        sys.exit(printable(f"llama-dealer: {error}"))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:
-        sys.stderr.close()  # or Python complains again while it flushes
-        sys.exit(128 + signal.SIGPIPE)
+        return 2
+    status: int = args.run(args)
+    return status

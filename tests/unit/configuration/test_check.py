@@ -1,5 +1,7 @@
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,17 @@ def test_a_bad_file_fails_with_one_message(machine):
         "",
         "models.a.cnd: unknown key; did you mean cmd?",
     )
+
+
+@pytest.mark.parametrize("words", [["check", "--schema"], ["--help"]], ids=["long", "short"])
+def test_output_to_a_full_disk_fails_with_one_message(words):
+    with Path("/dev/full").open("w") as full:
+        argv = [sys.executable, "-E", "-m", "proxy", *words]
+        run = subprocess.run(
+            argv, cwd=EXAMPLE.parent, stdout=full, stderr=subprocess.PIPE, text=True, check=False
+        )
+    message = "llama-dealer: cannot write its output: No space left on device\n"
+    assert (run.returncode, run.stderr) == (1, message)
 
 
 def test_three_models_on_two_cards_are_not_said_to_run_all_at_once(machine):

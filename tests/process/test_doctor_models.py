@@ -45,6 +45,12 @@ def test_a_binary_that_refuses_a_tensor_split_is_believed(patient):
     assert patient.examine(model("pair", "-m plain.gguf")) == ["error tensor-split"]
 
 
+@pytest.mark.parametrize(("group", "expected"), [("pair", ["warning peer-to-peer"]), ("all", [])])
+def test_ggml_cuda_p2p_opens_cards_that_the_model_does_not_hold(patient, group, expected):
+    models = model(group, "-m plain.gguf", env={"GGML_CUDA_P2P": "1"})
+    assert patient.examine(models) == expected
+
+
 def test_a_binary_that_does_not_run(patient):
     patient.server.write_text("#!/bin/sh\nexit 127\n")
     assert patient.examine(model("solo", "-m plain.gguf -c 512")) == ["error binary"]

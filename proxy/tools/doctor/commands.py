@@ -98,6 +98,7 @@ class CommandChecker:
             severity = Severity.ERROR if refuses(line, mistake) else Severity.WARNING
             yield Finding(severity, Check.FLAG, mistake.cause, mistake.fix)
         yield from _check_listed(deployment)
+        yield from _check_peer_access(deployment)
         for architecture in (weights.header.architecture for weights in files if weights):
             if self._architectures.is_unknown(line, architecture):
                 problem = f"{program} does not know the {architecture} architecture"
@@ -169,6 +170,21 @@ def _check_listed(deployment: Deployment) -> Iterator[Finding]:
             "use the names that it lists, or a build for these cards; "
             "masks such as ROCR_VISIBLE_DEVICES, and missing permissions, hide cards",
         )
+
+
+def _check_peer_access(deployment: Deployment) -> Iterator[Finding]:
+    line = deployment.command_line()
+    if "GGML_CUDA_P2P" not in line.env:
+        return
+    listed = [device.name for device in list_devices(line.launcher, line.env) or ()]
+    seen, held = (
+        [card for card in cards if family(card) in ("CUDA", "ROCm")]
+        for cards in (listed, deployment.cards)
+    )
+    if len(seen) > len(held):
+        problem = "GGML_CUDA_P2P takes a little memory on every visible card, claimed or not"
+        fix = "hide the other cards with a mask in the model's env, or unset the variable"
+        yield Finding(Severity.WARNING, Check.PEER_TO_PEER, problem, fix)
 
 
 def _check_heads(

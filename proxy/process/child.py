@@ -174,7 +174,7 @@ class Process:
                     await asyncio.wait_for(self._exited.wait(), 0.1)
         await self.wait()
         self._close_output()
-        self._supervisor.report(self._mark, None)
+        await in_thread(self._supervisor.report, self._mark, None)  # its pipe may be full
 
     async def _possibly_alive(self) -> list[int]:
         """Return the members, or their process group (a negative id) if /proc cannot be read.

@@ -2,9 +2,18 @@
 
 import asyncio
 import os
+import threading
 
+import pytest
+
+from proxy.backends import dispatcher
+from proxy.backends.backend import Backend
 from proxy.concurrency import keep_running
+from proxy.errors import ApiError
+from proxy.gpu.sampler import Sampler
 from proxy.process import child as process
+from proxy.records import Observer, Observers
+from tests.support.machine import machine  # noqa: F401
 
 
 async def test_a_process_that_cannot_be_signalled_is_waited_for_and_named(monkeypatch, caplog):
@@ -35,3 +44,53 @@ async def test_a_chore_that_fails_is_logged_and_begun_again(caplog):
     await asyncio.wait([asyncio.create_task(keep_running(chore, pause=0))])
     assert not results
     assert "a bug" in caplog.text
+
+
+async def test_a_guardian_that_does_not_read_cannot_block_the_loop(monkeypatch):
+    threads = []
+    with process.Supervisor() as supervisor:
+        monkeypatch.setattr(supervisor, "report", lambda *_: threads.append(threading.get_ident()))
+        child = process.Process(["true"], os.environ, supervisor, print)
+        await child.start()
+        await child.stop(timeout=1)
+    assert len(threads) == 2
+    assert threading.get_ident() not in threads
+
+
+def test_a_bug_in_one_observer_costs_neither_the_others_nor_the_caller(caplog):
+    broken, working, told = Observer(), Observer(), []
+
+    def notice(observer):
+        if observer is broken:
+            raise ValueError("a bug")
+        told.append(observer)
+
+    Observers(broken, working).tell(notice)
+    assert told == [working]
+    assert "a bug" in caplog.text
+
+
+async def test_a_bug_in_an_inspection_refuses_its_request(machine, monkeypatch, caplog):  # noqa: F811
+    class Idle(Backend):
+        async def start(self):
+            pass
+
+        async def watch(self):
+            await asyncio.Future()
+
+        stop = start
+
+    async def find_problem(*_):
+        raise KeyError("a bug")
+
+    monkeypatch.setattr(dispatcher, "find_problem", find_problem)
+    catalog = machine.load("models: {a: &same {cmd: llama-server -m x -dev CPU0}, b: *same}")
+    dealer = dispatcher.Dispatcher(
+        lambda: catalog, lambda info, model, _: Idle(info, model), Observers(), Sampler({})
+    )
+    dealer.configure({})
+    await dealer.load("b")
+    with pytest.raises(ApiError, match="failed inside the proxy: KeyError"):
+        await asyncio.wait_for(dealer.lease("a").backend, 10)
+    assert "a bug" in caplog.text
+    await dealer.close()

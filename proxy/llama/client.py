@@ -25,6 +25,7 @@ from proxy.errors import BackendError, BackendStatusError
 # What sending a request or reading its reply raises when the connection or the reply is broken.
 CONNECTION_ERRORS = (aiohttp.ClientError, HttpProcessingError)
 _LISTENING_TIMEOUT = 0.5
+_WATCH_SECONDS = 1
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -56,9 +57,12 @@ class BackendClient:
         url = URL(self._root + path, encoded=True)
 
         async def attempt() -> aiohttp.ClientResponse:
-            return await self._session.request(
+            response = await self._session.request(
                 method, url, data=body, headers=headers, allow_redirects=False
             )
+            if "Transfer-Encoding" in response.headers:
+                _watch_for_broken_chunk(response)
+            return response
 
         try:
             return await attempt()
@@ -166,6 +170,20 @@ def _is_backlog_full(error: BaseException) -> bool:
     # A Unix socket says so at once. TCP drops the attempt, until the kernel gives up on it.
     busy = (errno.EAGAIN, errno.ETIMEDOUT)
     return isinstance(error, aiohttp.ClientConnectorError) and error.errno in busy
+
+
+def _watch_for_broken_chunk(response: aiohttp.ClientResponse, was_cut: bool = False) -> None:
+    """Close a response whose connection has gone before its body's end, so that its reader raises.
+
+    At a chunk that it cannot parse, aiohttp 3.14 disconnects and leaves the reader waiting.
+    """
+    if response.content.is_eof() or response.connection is None:
+        return
+    if was_cut:
+        response.close()
+    else:
+        loop, is_cut = asyncio.get_running_loop(), response.connection.closed
+        loop.call_later(_WATCH_SECONDS, _watch_for_broken_chunk, response, is_cut)
 
 
 async def _never_resend(

@@ -19,7 +19,6 @@ import xxhash
 
 from proxy.catalog.models import Catalog
 from proxy.concurrency import first_of, in_thread
-from proxy.config.shell import is_assignment
 from proxy.errors import BackendError
 from proxy.llama import flags
 from proxy.llama.binary import helper_environment, may_ask
@@ -70,7 +69,7 @@ def sources_in(catalog: Catalog) -> list[Source]:
         if not model.settings.is_llama:
             continue
         line = model.deployments[0].command_line()
-        launcher = tuple(word for word in line.launcher if not is_assignment(word))
+        launcher = line.bare_launcher
         # A command that names no model runs a wrapper script, which would load its own.
         names_model = line.has(flags.MODEL, flags.HF_REPO, flags.MODEL_URL, flags.DOCKER_REPO)
         if launcher in sources or not ((names_model or line.model_preset) and may_ask(line)):

@@ -161,7 +161,7 @@ def reason_for_load(request: web.Request, has_failed: bool) -> Reason:
     A load by hand ends the back-off after a failure. A guest's must not, or it could evict working
     models for a broken one without a pause.
     """
-    return Reason.REQUEST if has_failed and is_guest(request) else Reason.MANUAL
+    return Reason.PRELOAD if has_failed and is_guest(request) else Reason.MANUAL
 
 
 def _route_form(

@@ -37,7 +37,7 @@ def starts(dealer, folder="bin"):
 
 def test_the_files_need_no_key_and_nothing_else_opens(dealer):
     model = install(dealer, FILES | SERVICE_WORKER)
-    model["cmd"] = f"env CUDA_VISIBLE_DEVICES=1 {model['cmd']}"
+    model["cmd"] = f"env -u ROCR_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES=1 {model['cmd']}"
     model["env"] |= {"LLAMA_ARG_MODEL": "a.gguf", "MTMD_BACKEND_DEVICE": "CUDA0"}
     dealer.start({"api_keys": ["open-sesame"], "models": {"a": model, "b.json": model}})
     assert not starts(dealer)

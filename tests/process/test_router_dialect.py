@@ -1,6 +1,8 @@
 """The calls that Open WebUI and llama.cpp's chat page make."""
 
 import json
+import os
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -132,6 +134,23 @@ def test_a_guests_load_does_not_end_the_pause_after_a_failure(dealer, page):
     starts = len(dealer.events("start"))
     assert not is_told_to_wait("own")
     assert len(dealer.events("start")) == starts + 1
+
+
+def test_a_guests_load_does_not_count_as_a_reply_of_a_model_that_keeps_crashing(dealer):
+    guest = {"name": "guest", "key": "guest", "role": "use"}
+    models = {name: {"cmd": dealer.standin(cards="ROCm0")} for name in "ab"}
+    dealer.start({"models": models, "api_keys": ["own", guest], "timeouts": {"turn": 0}})
+
+    def is_refused():
+        answer = dealer.post("/models/load", {"model": "a"}, headers={"x-api-key": "guest"})
+        if answer.status == 200:
+            eventually(lambda: dealer.states()["a"] == "loaded")
+            os.kill(dealer.events("start", "a")[-1]["pid"], signal.SIGKILL)
+            eventually(lambda: not dealer.loaded())
+            dealer.chat("b")
+        return answer.status != 200
+
+    assert any(is_refused() for _ in range(6))
 
 
 def test_a_urls_state_is_what_its_server_says(dealer, remote):

@@ -55,10 +55,6 @@ class Scheduler:
     def forecast(self, name: str, now: float) -> Forecast:
         return explain.forecast(self._at(now), name)
 
-    def likeliest_next(self, now: float) -> tuple[str, str] | None:
-        """Return the unloaded model whose weights are most worth prefetching, and its group."""
-        return explain.likeliest_next(self._at(now))
-
     def readiest(self, models: Sequence[str], now: float) -> str:
         """Return the one of several models that costs least to serve."""
         state = self._at(now)

@@ -171,3 +171,10 @@ def test_a_favourite_comes_back_whenever_its_card_falls_free(dealer):
     assert dealer.chat("guest").status == 200
     eventually(lambda: len(dealer.events("start", "favourite")) == 2)
     assert dealer.metric("dealer_evictions_total", model="guest", reason="ttl") == 1
+
+
+def test_a_measured_favourite_is_loaded_at_the_start_beside_a_url(dealer):
+    favourite = {"cmd": dealer.standin(cards="ROCm0"), "vram": "auto", "preload": "always"}
+    far = {"url": f"http://127.0.0.1:{free_port()}"}
+    dealer.start({"models": {"favourite": favourite, "far": far}})
+    eventually(lambda: dealer.events("start", "favourite"), 15)

@@ -13,6 +13,7 @@ from proxy.config.schema import GIB, MIB, KvSettings
 from proxy.kv import calls, slot_file
 from proxy.kv.contents import Contents
 from proxy.kv.costs import Costs
+from proxy.kv.occupancy import Held, RamCache
 from proxy.kv.prompt import Prompt, read_prompt
 from proxy.kv.server import Identity
 from proxy.kv.slot_keeper import SlotKeeper
@@ -189,3 +190,28 @@ def test_a_slot_that_the_server_has_given_away_is_not_free():
     assert keeper._free_slot() is slot
     slot.is_processing = True  # as for the second choice of a request with `n: 2`
     assert keeper._free_slot() is None
+
+
+async def test_two_proxies_with_one_record_do_not_keep_emptying_each_others_folder(tmp_path):
+    folders, record = [Folder(tmp_path / name) for name in "ab"], tmp_path / "record.json"
+    for folder in folders:
+        await folder.store.empty_former_folder(record)
+        await folder.store.tasks.wait()
+    snapshots = [await folder.save("a" * 600) for folder in folders]
+    for folder in folders:
+        await folder.store.empty_former_folder(record)
+        await folder.store.tasks.wait()
+    assert [snapshot.path.exists() for snapshot in snapshots] == [True, True]
+
+
+def test_a_request_that_never_reached_its_slot_is_not_believed_to_be_parked():
+    transfers = SimpleNamespace(sizes=lambda _: SimpleNamespace(whole=1), unsaved_tokens=bool)
+    server = SimpleNamespace(slot_count=1, clears_idle_slots=True)
+    keeper = SlotKeeper(None, server, None, transfers, None)
+    keeper._ram = RamCache(1000)
+    [slot] = keeper._slots
+    slot.held = Held(Contents(Prompt(), 0), None, is_exact=False, earlier_tokens=500)
+    keeper._correct(
+        slot, calls.SlotStatus(id=0, is_processing=False, id_task=1, n_prompt_tokens=500)
+    )
+    assert not keeper.is_in_use

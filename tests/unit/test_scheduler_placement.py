@@ -275,3 +275,12 @@ def test_a_broken_prefill_group_is_tried_ever_more_rarely():
         rig.fail("prefill"), rig.stopped("prefill"), rig.wait(pause - 1)
         assert rig.request("q", "prefill") == ["refuse q: load_failed"]
         rig.wait(2)
+
+
+def test_a_loading_prefill_group_does_not_take_back_the_card_that_it_gave_a_replica():
+    rig = Rig(slots=1, prefill=("1", {"opportunistic": True}), agent=("0 1", {"replicas": 2}))
+    rig.load("agent"), rig.request("a", "agent")
+    assert rig.request("p", "prefill") == ["launch prefill on 1"]
+    said = rig.request("b", "agent")
+    assert rig.stopped("prefill") == ["launch agent on 1"]
+    assert said == ["evict prefill: abandoned", "refuse p: no_free_cards"]

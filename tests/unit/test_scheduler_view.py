@@ -80,7 +80,7 @@ def test_a_removed_model_stays_visible_until_its_backend_has_gone():
 
 def test_the_likeliest_next_model_is_the_usual_successor_or_else_the_latest_used():
     rig = Rig(a="0", b="0", c="0")
-    assert rig.scheduler.likeliest_next(rig.now) is None
+    assert rig.scheduler.view(rig.now).likeliest_next is None
     loaded, guesses = None, ""
     for model in "ababca":
         rig.wait(1000)

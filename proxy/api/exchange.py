@@ -24,7 +24,7 @@ from proxy.config.schema import Timeouts
 from proxy.errors import ApiError, BackendError, backend_failed, cancelled
 from proxy.kv.manager import Turn
 from proxy.llama.client import CONNECTION_ERRORS, is_not_listening, is_own_shortage
-from proxy.llama.usage import BodyWatcher, Counters
+from proxy.llama.usage import BodyWatcher, Counters, from_slot
 from proxy.records import BackendKind, Outcome, Phases, Reason, RequestRecord, Usage
 
 log = logging.getLogger("dealer")
@@ -389,6 +389,8 @@ class Exchange:
             if not usage.generation_seconds:
                 self._add_clocked_speed(usage, now)
         cache_miss = self._turn.finish(usage) if self._turn else None
+        if outcome is not Outcome.OK and not (usage and usage.generated_tokens):
+            usage = from_slot(self.work.slot) or usage  # the backend's last word on it
         cause = failure.summary if isinstance(failure, compat.BackendReplyError) else failure
         return RequestRecord(
             self.id,

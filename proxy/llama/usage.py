@@ -79,6 +79,22 @@ def from_usage(usage: Any) -> Usage | None:
     return Usage(prompt - included, cached, generated) if prompt or cached or generated else None
 
 
+def from_slot(slot: Any) -> Usage | None:
+    """Read a generating reply's counts so far from its entry in /slots.
+
+    Builds without the prompt's counts there are left out: they show the last reply's `n_decoded`.
+    """
+    match slot:
+        case {"n_prompt_tokens_processed": _, "next_token": [output, *_]}:
+            if generated := _count(output, "n_decoded"):
+                return Usage(
+                    _count(slot, "n_prompt_tokens_processed"),
+                    _count(slot, "n_prompt_tokens_cache"),
+                    generated,
+                )
+    return None
+
+
 @dataclass(frozen=True)
 class Counters:
     """One reading of llama-server's /metrics: its totals since it started."""

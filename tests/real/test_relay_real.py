@@ -122,3 +122,22 @@ def test_a_list_of_prompts_that_is_cut_after_its_first_answer(dealer, llama_serv
     os.kill(server, signal.SIGKILL)
     assert b'"error"' in b"".join(lines)
     assert outcome(2) == "backend_error"
+
+
+def test_a_cancelled_reply_counts_the_tokens_that_its_slot_last_showed(served):
+    body = {"model": "plain", "messages": MESSAGES, "max_tokens": 30_000, "ignore_eos": True}
+
+    def counted_reply():
+        live = served.get("/api/requests").json()["requests"]
+        return next((request for request in live if request["generated_tokens"]), None)
+
+    before = served.metric("dealer_generated_tokens_total")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(served.post, CHAT, body)
+        seen = eventually(counted_reply, 60)
+        served.post(f"/api/requests/{seen['id']}/cancel")
+        assert reply.result().status == 499
+    ended = served.get(f"/api/requests/{seen['id']}").json()
+    counted = served.metric("dealer_generated_tokens_total") - before
+    assert counted == ended["generated_tokens"] >= seen["generated_tokens"]
+    assert ended["prompt_tokens"] > 0 and ended["output_rate"] is ended["clocked_rate"] is None

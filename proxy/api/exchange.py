@@ -133,8 +133,9 @@ class Exchange:
         early_prefill = min(self._turn.prefill_seconds if self._turn else 0, sent - granted)
         if self.first_token_at or self.call.streams:
             late_prefill = (self.first_token_at or now) - sent
-        else:
-            measured = self._usage.prompt_seconds - early_prefill if self._usage else 0
+        else:  # only the reply's timings tell exactly, and one that has not ended has none
+            seen = self.work.seen_prefilling_at - sent
+            measured = self._usage.prompt_seconds - early_prefill if self._usage else seen
             late_prefill = min(max(0, measured), now - sent)
         restore, output = sent - granted - early_prefill, now - sent - late_prefill
         prefill = self._hand_over_seconds + early_prefill + late_prefill

@@ -33,6 +33,7 @@ class Work:
     waits_for_client: bool = False  # its client reads too slowly, so the backend has to wait
     silence: float = 0
     slot: dict[str, Any] | None = None  # its entry in llama-server's /slots, if that is known
+    seen_prefilling_at: float = 0  # when that entry last showed no generated token
 
 
 class HealthMonitor:
@@ -184,4 +185,7 @@ class HealthMonitor:
             works = [work for work in self._work if work.takes_slot]
             for index, work in enumerate(works):
                 work.slot = busy[index] if len(busy) == len(works) else None
+                match work.slot:
+                    case {"next_token": [{"n_decoded": 0}, *_]}:
+                        work.seen_prefilling_at = time.monotonic()
         return slots

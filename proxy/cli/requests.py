@@ -182,6 +182,8 @@ def _tokens(request: Row) -> str:
     if request["prompt_tokens"] is None:
         return ""
     parts = [f"{_prompt_length(request)} in ({request['cached_tokens']:,} cached)"]
+    if length := _output_length(request):
+        parts.append(f"{length} out")
     parts += [
         pattern.format(request[key])
         for key, pattern in _USAGE_WORDING.items()
@@ -197,6 +199,13 @@ def _indented(body: str) -> str:
         return body
 
 
+def _output_length(request: Row) -> str:
+    """Return the tokens generated. A reply that broke off may have had more than were counted."""
+    if (tokens := request["generated_tokens"]) is None:
+        return ""
+    return f"{tokens:,}" if request["outcome"] == "ok" else f"{tokens:,}+"
+
+
 def _difference(found: Row) -> str:
     earlier, later = (
         "(ends before this)" if text is None else json.dumps(text, ensure_ascii=False)
@@ -209,7 +218,6 @@ def _difference(found: Row) -> str:
 
 
 _USAGE_WORDING = {
-    "generated_tokens": "{:,} out",
     "prefill_rate": "prefill {:,.0f} tok/s",
     "output_rate": "output {:.1f} tok/s",
     "clocked_rate": "output {:.1f} tok/s by the proxy's clock",
@@ -232,7 +240,7 @@ _ENDED = (
     Column("Waited", lambda request: duration(request["queue_seconds"]), "number"),
     Column("In", _prompt_length, "number"),
     number("Cached", "cache_reuse", "{:.0%}"),
-    number("Out", "generated_tokens"),
+    Column("Out", _output_length, "number"),
     Column("Total", lambda request: duration(request["total_seconds"]), "number"),
     Column("Notes", lambda request: request["error"] or request["cache_miss"] or "", "prose"),
 )

@@ -141,3 +141,21 @@ def test_a_cancelled_reply_counts_the_tokens_that_its_slot_last_showed(served):
     counted = served.metric("dealer_generated_tokens_total") - before
     assert counted == ended["generated_tokens"] >= seen["generated_tokens"]
     assert ended["prompt_tokens"] > 0 and ended["output_rate"] is ended["clocked_rate"] is None
+    assert (
+        f"{ended['generated_tokens']:,}+ out"
+        in served.run("requests", seen["id"], "--url", served.url).stdout
+    )
+
+
+def test_an_unstreamed_request_that_is_cancelled_in_its_prefill_has_that_phase(served):
+    body = {"model": "plain", "prompt": list(range(1000, 31_000)), "n_predict": 1}
+
+    def prefilling():
+        live = served.get("/api/requests").json()["requests"]
+        return next((request for request in live if request["prefill"]), None)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(served.post, "/completion", body)
+        number = eventually(prefilling, 60)["id"]
+        served.post(f"/api/requests/{number}/cancel")
+    assert served.get(f"/api/requests/{number}").json()["seconds"]["prefill"] > 0

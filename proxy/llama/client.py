@@ -156,8 +156,9 @@ class BackendClient:
 
 
 def is_not_listening(error: BaseException) -> bool:
-    """Return whether a connection failed because nothing listens at the address any more."""
-    refused = (errno.ECONNREFUSED, errno.ENOENT)
+    """Return whether connecting failed because nothing listens at the address any more."""
+    # A connection is reset if its server dies while it waits in the listen backlog.
+    refused = (errno.ECONNREFUSED, errno.ENOENT, errno.ECONNRESET)
     return isinstance(error, aiohttp.ClientConnectorError) and error.errno in refused
 
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import os
+import select
+import socket
 import threading
 
+import aiohttp
 import pytest
+import uvloop
 
 from proxy.backends import dispatcher
 from proxy.backends.backend import Backend
 from proxy.concurrency import keep_running
 from proxy.errors import ApiError
 from proxy.gpu.sampler import Sampler
+from proxy.llama.client import BackendClient, is_not_listening
 from proxy.process import child as process
 from proxy.records import Observer, Observers
 from tests.support.machine import machine  # noqa: F401
@@ -94,3 +99,20 @@ async def test_a_bug_in_an_inspection_refuses_its_request(machine, monkeypatch, 
         await asyncio.wait_for(dealer.lease("a").backend, 10)
     assert "a bug" in caplog.text
     await dealer.close()
+
+
+def test_a_server_that_dies_with_a_connection_in_its_backlog_never_got_the_request(tmp_path):
+    async def send_to_a_dying_server():
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(tmp_path / "s"))
+            listener.listen()
+            client = BackendClient(tmp_path / "s")
+            sending = asyncio.create_task(client.send("POST", "/", b"", {}))
+            while not select.select([listener], [], [], 0)[0]:
+                await asyncio.sleep(0)
+        with pytest.raises(aiohttp.ClientConnectorError) as raised:
+            await sending
+        await client.close()
+        return raised.value
+
+    assert is_not_listening(uvloop.run(send_to_a_dying_server()))

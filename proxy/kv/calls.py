@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from proxy.config.schema import GIB
 from proxy.errors import BackendError, BackendStatusError
 from proxy.kv.prompt import with_fields
-from proxy.llama.client import BackendClient
+from proxy.llama.client import BackendClient, retry_at_shortage
 from proxy.llama.usage import from_timings, from_usage
 from proxy.records import Usage
 
@@ -232,9 +232,14 @@ class SlotCalls:
     ) -> Any:
         try:
             async with asyncio.timeout(timeout):
-                return await self._client.call(path, payload)
+                return await _call_despite_shortage(self._client, path, payload)
         except TimeoutError:
             raise CallTimeoutError(f"{path} did not answer in time") from None
+
+
+@retry_at_shortage
+async def _call_despite_shortage(client: BackendClient, path: str, payload: object) -> Any:
+    return await client.call(path, payload)
 
 
 def _parse(shape: type[T], path: str, reply: Any) -> T:

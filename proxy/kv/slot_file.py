@@ -20,6 +20,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from proxy.llama.client import retry_at_shortage
+
 _VERSION = 4
 _CHECKPOINTS = b"SCKP\1\0\0\0"
 _DRAFT = b"SDFT\1\0\0\0"
@@ -83,7 +85,7 @@ def checksum(path: Path, unwanted: threading.Event | None = None) -> str:
     """Return a hash of every byte, or "" if the file is unreadable or `unwanted` gets set."""
     digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
     try:
-        with path.open("rb", buffering=0) as file:
+        with retry_at_shortage(lambda: path.open("rb", buffering=0))() as file:
             while length := file.readinto(buffer):
                 if unwanted and unwanted.is_set():
                     return ""

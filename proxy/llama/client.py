@@ -14,9 +14,12 @@ from aiohttp.http import HttpProcessingError
 from tenacity import (
     AsyncRetrying,
     RetryCallState,
+    retry,
     retry_if_exception,
     retry_if_result,
+    stop_after_delay,
     wait_exponential,
+    wait_fixed,
 )
 from yarl import URL
 
@@ -165,6 +168,15 @@ def is_not_listening(error: BaseException) -> bool:
 def is_own_shortage(error: BaseException | None) -> bool:
     """Return whether a connection failed for the proxy's lack of descriptors, not the backend's."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+# For work that must not take a moment's lack of descriptors for a backend's or a file's fault.
+retry_at_shortage = retry(
+    retry=retry_if_exception(lambda error: is_own_shortage(error.__cause__ or error)),
+    wait=wait_fixed(0.1),
+    stop=stop_after_delay(30),
+    reraise=True,
+)
 
 
 def _is_backlog_full(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import stat
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -110,6 +111,28 @@ def test_a_backend_that_dies_in_a_restore_is_replaced_and_the_request_answered(d
     assert len(dealer.events("restore")) == 1
     assert len(dealer.events("start", "a")) == 3
     assert last_miss(dealer) == "the server failed while restoring its snapshot"
+
+
+def test_a_lack_of_descriptors_during_a_restore_costs_no_backend_and_no_snapshot(dealer):
+    # The limit falls once the snapshot is chosen, and rises a moment later.
+    short_of_descriptors = """
+import resource, runpy, threading
+from proxy.kv.transfers import Transfers
+
+async def restore(*arguments, restore=Transfers.restore, kind=resource.RLIMIT_NOFILE):
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (8, limits[1]))
+    threading.Timer(0.5, resource.setrlimit, (kind, limits)).start()
+    return await restore(*arguments[:3], None)
+
+Transfers.restore = restore
+runpy.run_module("proxy", None, "__main__")
+"""
+    dealer.program = [sys.executable, "-c", short_of_descriptors]
+    talk = Talk(dealer.start(config(dealer)))
+    dealer.chat("b")
+    assert talk.ask()
+    assert len(dealer.events("start", "a")) == 2
 
 
 @pytest.mark.parametrize("change", [{"private": True}, {"enabled": False}])

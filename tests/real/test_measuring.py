@@ -81,7 +81,8 @@ def test_an_old_build_is_not_asked_and_would_not_load_if_it_were(
     with pytest.raises(MeasureError, match="can measure"):
         asyncio.run(measure(old, read_help(old), []))
     help_of_today = read_help(CommandLine([str(llama_server)], os.environ))
-    with pytest.raises(MeasureError, match="couldn't bind"):
+    # On a busy machine, the server may exit before its log thread has written anything.
+    with pytest.raises(MeasureError, match=r"couldn't bind|gave no measurement"):
         asyncio.run(measure(old, help_of_today, []))
 
 

@@ -24,7 +24,7 @@ from bench.results import Line, Target, pick
 from bench.run import Run
 from bench.workload import ask, watched_stream
 
-SLOW_MICROBATCH = 4
+SLOW_MICROBATCH = 2
 
 
 @dataclass(frozen=True)

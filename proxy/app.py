@@ -27,7 +27,7 @@ from proxy.catalog.metadata import LoadReports
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.specs import runs_alike
 from proxy.catalog.watcher import ConfigWatcher
-from proxy.concurrency import BackgroundTasks, keep_running
+from proxy.concurrency import BackgroundTasks, keep_running, with_timeout
 from proxy.config.values import Address
 from proxy.errors import DealerError, shutting_down
 from proxy.gpu.sampler import Sampler
@@ -209,7 +209,7 @@ class Proxy:
         log.info("shutting down; replies have %g s to end, a second signal stops at once", timeout)
         closed = asyncio.create_task(self._dispatcher.close())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(closed), timeout)
+            await with_timeout(asyncio.shield(closed), timeout)
         self._api.relay.interrupt_all(shutting_down())
         await closed
 

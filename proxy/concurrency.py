@@ -45,6 +45,14 @@ class SingleFlight(Generic[T]):
         return await asyncio.shield(self._running[key])
 
 
+async def with_timeout(awaitable: Awaitable[T], seconds: float) -> T:
+    """Use this for asyncio.wait_for, which on Python 3.11 loses a cancellation that comes just as
+    the result does.
+    """
+    async with asyncio.timeout(seconds):
+        return await awaitable
+
+
 async def first_of(*awaitables: Awaitable[T]) -> T:
     """Return or raise what the first to end does, once the others have been cancelled."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]

@@ -18,6 +18,7 @@ from proxy.backends.dispatcher import Dispatcher
 from proxy.backends.server_states import ServerStates, Status
 from proxy.catalog.metadata import Metadata, MetadataCache, offered_names
 from proxy.catalog.models import Catalog, Model
+from proxy.concurrency import with_timeout
 from proxy.errors import BackendError, bad_request, not_found
 from proxy.scheduler.view import ModelState
 
@@ -202,7 +203,7 @@ class ModelRoutes:
         """Return the /props of the model's server, if that runs and has them."""
         for backend in self._dispatcher.ready_backends(model.name)[:1]:
             with contextlib.suppress(BackendError, TimeoutError):
-                props = await asyncio.wait_for(backend.client.call("/props"), _PROPS_TIMEOUT)
+                props = await with_timeout(backend.client.call("/props"), _PROPS_TIMEOUT)
                 if isinstance(props, dict):
                     return props
         return None

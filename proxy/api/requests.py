@@ -1,6 +1,5 @@
 """/api/requests and /api/history: the requests in flight, and those that have ended."""
 
-import asyncio
 import contextlib
 import re
 import time
@@ -17,7 +16,7 @@ from proxy.api.responses import Route, json_response, uncached_json
 from proxy.api.routing import CHAT, MESSAGES, RESPONSES
 from proxy.backends.backend import Backend
 from proxy.backends.dispatcher import Dispatcher
-from proxy.concurrency import BackgroundTasks, in_thread
+from proxy.concurrency import BackgroundTasks, in_thread, with_timeout
 from proxy.errors import ApiError, BackendError, bad_request, cancelled, not_found
 from proxy.observe.history import REQUESTS_KEPT, History
 from proxy.observe.history_file import HistoryError
@@ -238,6 +237,6 @@ async def _count_prompt(exchange: Exchange, backend: Backend) -> None:
     if route := _COUNTING_ROUTES.get(exchange.call.generates or ""):
         with contextlib.suppress(BackendError, TimeoutError):
             call = backend.client.call(route, exchange.call.body)
-            match await asyncio.wait_for(call, _COUNT_TIMEOUT):
+            match await with_timeout(call, _COUNT_TIMEOUT):
                 case {"input_tokens": int(count)}:
                     exchange.prompt_tokens = count

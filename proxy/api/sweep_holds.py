@@ -20,7 +20,7 @@ from proxy.api.responses import Route, json_lines, json_response
 from proxy.backends.cards import CardGate, TakenCards
 from proxy.backends.dispatcher import Dispatcher, Hold
 from proxy.catalog.models import Catalog
-from proxy.concurrency import BackgroundTasks, in_thread
+from proxy.concurrency import BackgroundTasks, in_thread, with_timeout
 from proxy.errors import bad_request, not_found, shutting_down
 from proxy.process import procfs
 from proxy.process.guardian import MARK_VARIABLE, Family
@@ -98,7 +98,7 @@ class SweepHoldRoutes:
                 raise shutting_down()
             yield {"state": "granted", "id": sweep.id, "cards": hold.info.cards}
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(sweep.released.wait(), _REPORT_INTERVAL)
+                await with_timeout(sweep.released.wait(), _REPORT_INTERVAL)
         yield {"state": "released"}
 
     async def _end(self, sweep: _SweepHold) -> None:

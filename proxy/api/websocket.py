@@ -10,7 +10,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from proxy.api.exchange import Exchange
 from proxy.backends.backend import Backend
-from proxy.concurrency import first_of
+from proxy.concurrency import first_of, with_timeout
 from proxy.errors import ApiError
 from proxy.records import Outcome
 
@@ -119,7 +119,7 @@ class WebSocketExchange(Exchange):
         # After a send that was cancelled while it waited, aiohttp's close raises CancelledError.
         closed = asyncio.gather(*closings, return_exceptions=True)
         with contextlib.suppress(TimeoutError):
-            results = await asyncio.wait_for(closed, _CLOSE_TIMEOUT)
+            results = await with_timeout(closed, _CLOSE_TIMEOUT)
             if all(isinstance(result, bool) for result in results):
                 return
         self.reply.break_off()

@@ -19,7 +19,7 @@ from proxy.backends.server import Server
 from proxy.catalog.metadata import LoadReports, layers_asked_for
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.preflight import find_problem
-from proxy.concurrency import first_of, in_thread
+from proxy.concurrency import first_of, in_thread, with_timeout
 from proxy.errors import BackendError
 from proxy.kv.manager import KvManager
 from proxy.llama.files import built_at
@@ -131,7 +131,7 @@ class LocalBackend(Backend):
         timeouts = self._catalog().config.timeouts
         try:
             if self.slot_cache and self._load_seconds is not None and not self.failure.done():
-                await asyncio.wait_for(self.slot_cache.save_all(), timeouts.batch)
+                await with_timeout(self.slot_cache.save_all(), timeouts.batch)
         except Exception:
             log.exception("%s: unexpected error while its KV cache was saved", self.model.name)
         await self._server.stop(timeouts.stop)
@@ -143,7 +143,7 @@ class LocalBackend(Backend):
     async def _read_props(self) -> None:
         """Learn the server's slots and build. A fork that does not tell them gets no slot queue."""
         with contextlib.suppress(BackendError, TimeoutError):
-            props = await asyncio.wait_for(self.client.call("/props"), _PROPS_TIMEOUT)
+            props = await with_timeout(self.client.call("/props"), _PROPS_TIMEOUT)
             self._props = props if isinstance(props, dict) else {}
         slots = self._props.get("total_slots")
         self.slots = slots if isinstance(slots, int) and slots > 0 else None

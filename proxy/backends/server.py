@@ -19,7 +19,7 @@ from tenacity import (
 
 from proxy.backends.cards import CardGate, TakenCards
 from proxy.catalog.models import Deployment, Model
-from proxy.concurrency import first_of, in_thread
+from proxy.concurrency import first_of, in_thread, with_timeout
 from proxy.config.shell import PORT
 from proxy.errors import BackendError
 from proxy.llama import flags
@@ -250,7 +250,7 @@ class Server:
         )
         try:
             await command.start()
-            status = await asyncio.wait_for(command.wait(), _STOP_COMMAND_TIMEOUT)
+            status = await with_timeout(command.wait(), _STOP_COMMAND_TIMEOUT)
         except (BackendError, TimeoutError) as error:
             return str(error) or "timed out"
         finally:

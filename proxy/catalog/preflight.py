@@ -6,7 +6,7 @@ from pathlib import Path
 
 from proxy.catalog.files import needed_files
 from proxy.catalog.models import Deployment, Model
-from proxy.concurrency import in_thread
+from proxy.concurrency import in_thread, with_timeout
 from proxy.llama.binary import ANSWER_TIMEOUT, read_help, refuses
 from proxy.llama.devices import is_rpc
 from proxy.llama.files import find_program, is_compiled
@@ -24,7 +24,7 @@ async def find_problem(model: Model, deployment: Deployment) -> str | None:
     if model.is_remote:
         return None
     try:
-        problems = await asyncio.wait_for(in_thread(_local_problems, deployment), _FILES_TIMEOUT)
+        problems = await with_timeout(in_thread(_local_problems, deployment), _FILES_TIMEOUT)
     except TimeoutError:
         problems = [f"its files did not open within {duration(_FILES_TIMEOUT)}; check their disk"]
     unreachable = await asyncio.gather(*map(_unreachable, filter(is_rpc, deployment.cards)))

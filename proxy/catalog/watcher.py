@@ -12,7 +12,7 @@ from proxy.catalog.build import NO_FILE, folder_paths, load_catalog, with_trials
 from proxy.catalog.folders import Scan, scan_folders
 from proxy.catalog.models import Catalog
 from proxy.catalog.trials import TrialsFile
-from proxy.concurrency import in_thread
+from proxy.concurrency import in_thread, with_timeout
 from proxy.errors import DealerError
 from proxy.llama.files import Stamp, file_stamp
 from proxy.llama.flags import ini_files
@@ -121,7 +121,7 @@ class ConfigWatcher:
             if seen != self._tried and quiet >= _QUIET_POLLS:
                 break
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), _POLL_SECONDS)
+                await with_timeout(self._asked.wait(), _POLL_SECONDS)
             if time.monotonic() - scanned_at >= _SCAN_SECONDS:
                 await self._scan_folders(apply)
                 scanned_at = time.monotonic()

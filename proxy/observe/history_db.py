@@ -23,6 +23,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from proxy.concurrency import with_timeout
 from proxy.observe.history_file import HistoryError, HistoryFile, SetupSpeeds, Span
 from proxy.records import RequestRecord
 
@@ -121,7 +122,7 @@ class HistoryDb:
         result: Future[T] = Future()
         self._jobs.put((job, result))
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(result), ANSWER_TIMEOUT)
+            return await with_timeout(asyncio.wrap_future(result), ANSWER_TIMEOUT)
         except TimeoutError:
             raise HistoryError(f"the disk with {self.path} does not answer") from None
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from proxy.concurrency import in_thread
+from proxy.concurrency import in_thread, with_timeout
 from proxy.config.shell import PID
 from proxy.errors import BackendError
 from proxy.process import guardian, procfs
@@ -171,7 +171,7 @@ class Process:
                 pause = min(2 * pause, 0.05)
             else:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._exited.wait(), 0.1)
+                    await with_timeout(self._exited.wait(), 0.1)
         await self.wait()
         self._close_output()
         await in_thread(self._supervisor.report, self._mark, None)  # its pipe may be full

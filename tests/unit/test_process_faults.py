@@ -12,6 +12,7 @@ import uvloop
 
 from proxy.backends import dispatcher
 from proxy.backends.backend import Backend
+from proxy.catalog import preflight
 from proxy.concurrency import keep_running
 from proxy.errors import ApiError
 from proxy.gpu.sampler import Sampler
@@ -116,3 +117,18 @@ def test_a_server_that_dies_with_a_connection_in_its_backlog_never_got_the_reque
         return raised.value
 
     assert is_not_listening(uvloop.run(send_to_a_dying_server()))
+
+
+async def test_an_eviction_at_the_moment_that_the_files_are_checked_ends_the_load(
+    machine,  # noqa: F811
+    monkeypatch,
+):
+    model = machine.load("models: {a: {cmd: llama-server -m a.gguf}}").models["a"]
+    checked = asyncio.get_running_loop().create_future()
+    monkeypatch.setattr(preflight, "in_thread", lambda *_: checked)
+    load = asyncio.create_task(preflight.find_problem(model, model.deployments[0]))
+    await asyncio.sleep(0)
+    checked.set_result([])
+    load.cancel()
+    await asyncio.wait([load])
+    assert load.cancelled()

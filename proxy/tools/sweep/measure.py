@@ -1,6 +1,5 @@
 """Carries out one run: holds the cards, loads the backend, works it, and stops it."""
 
-import asyncio
 import contextlib
 import re
 import time
@@ -16,7 +15,7 @@ from proxy.backends.server import Server
 from proxy.catalog.metadata import layers_asked_for
 from proxy.catalog.models import Catalog, Deployment, Model
 from proxy.catalog.preflight import find_problem
-from proxy.concurrency import first_of, in_thread
+from proxy.concurrency import first_of, in_thread, with_timeout
 from proxy.errors import BackendError
 from proxy.gpu.sampler import Sampler
 from proxy.llama import flags
@@ -155,7 +154,7 @@ class Runner:
             # A crash breaks the connection before the process's last words have been read.
             with contextlib.suppress(TimeoutError):
                 if not isinstance(error, PromptTooLongError):
-                    ending = await asyncio.wait_for(server.ended(), _LAST_WORDS_TIMEOUT)
+                    ending = await with_timeout(server.ended(), _LAST_WORDS_TIMEOUT)
                     message = server.explain(f"crashed ({ending})", quotes_output=True)
                     raise BackendError(message) from error
             raise

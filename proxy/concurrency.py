@@ -46,8 +46,10 @@ class SingleFlight(Generic[T]):
 
 
 async def with_timeout(awaitable: Awaitable[T], seconds: float) -> T:
-    """Use this for asyncio.wait_for, which on Python 3.11 loses a cancellation that comes just as
-    the result does.
+    """Return the result, or raise TimeoutError after `seconds`.
+
+    It replaces asyncio.wait_for, which on Python 3.11 loses a cancellation that comes just as the
+    result does.
     """
     async with asyncio.timeout(seconds):
         return await awaitable

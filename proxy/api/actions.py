@@ -11,7 +11,7 @@ from aiohttp import web
 from proxy.api.bodies import BodyReader, model_named_in
 from proxy.api.relay import Relay
 from proxy.api.responses import Route, json_lines
-from proxy.backends.dispatcher import MEASURING, Dispatcher
+from proxy.backends.dispatcher import Dispatcher
 from proxy.catalog.models import Catalog, Model
 from proxy.errors import ApiError, cancelled
 from proxy.scheduler.view import ModelState
@@ -62,8 +62,6 @@ class ActionRoutes:
                 }
             elif view.wait:
                 yield {"event": "waiting", **asdict(view.wait)}
-            elif model.is_measured:
-                yield {"event": "waiting", "model": name, "cause": MEASURING}
             await asyncio.wait([load], timeout=_REPORT_INTERVAL)  # which never cancels the load
         if load.cancelled():
             raise ApiError(409, "unavailable_error", f"{name} was unloaded before it had loaded")

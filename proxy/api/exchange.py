@@ -101,8 +101,9 @@ class Exchange:
             self._scope.reschedule(asyncio.get_running_loop().time() + delay)
 
     def close(self) -> None:
-        """Break the reference cycles. Until a full collection, which stalls every stream, they
-        would keep the request's body in memory.
+        """Break the exchange's reference cycles, so that its body is freed at once.
+
+        It would otherwise stay until a full garbage collection, which stalls every stream.
         """
         self.reply.close()
         self.work.on_hang = lambda _: None
@@ -391,7 +392,7 @@ class Exchange:
                 self._add_clocked_speed(usage, now)
         cache_miss = self._turn.finish(usage) if self._turn else None
         if outcome is not Outcome.OK and not (usage and usage.generated_tokens):
-            usage = from_slot(self.work.slot) or usage  # the backend's last word on it
+            usage = from_slot(self.work.slot) or usage  # the counts that /slots last showed
         cause = failure.summary if isinstance(failure, compat.BackendReplyError) else failure
         return RequestRecord(
             self.id,

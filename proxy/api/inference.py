@@ -53,7 +53,7 @@ _GET_ROUTES = (
 )
 # The other routes of an image server set its options, and show or stop anybody's picture.
 _OTHER_IMAGE_ROUTES = r"/sdapi/v1/{rest:[\w-]+}"
-# Vertex AI's route, whose body names any other routes of llama-server. It passes `overrides` by.
+# Vertex AI's route, whose body names other routes of llama-server. `overrides` miss those.
 _PREDICT = "/predict"
 # llama-server's routes that run shell commands, read files, or fetch any address for their caller.
 _TOOL_ROUTES = {"tools", "cors-proxy"}

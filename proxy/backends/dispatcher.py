@@ -22,7 +22,7 @@ from proxy.errors import NO_RETRY, ApiError, BackendError
 from proxy.gpu.sampler import Sampler
 from proxy.llama.devices import is_rpc
 from proxy.records import BackendInfo, BackendKind, Observers, Outcome, Priority, Reason
-from proxy.scheduler import commands, events, view
+from proxy.scheduler import commands, events
 from proxy.scheduler.commands import Refusal, Waited
 from proxy.scheduler.core import Scheduler
 from proxy.scheduler.specs import Policy
@@ -43,7 +43,6 @@ _REFUSALS = {
     Refusal.REMOVED: (404, "not_found_error", {}),
     Refusal.CLOSING: (503, "unavailable_error", {"Retry-After": "10"}),
 }
-MEASURING = view.MEASURING
 
 
 @dataclass(eq=False)

@@ -176,11 +176,12 @@ class MemoryTracker:
         model = self._catalog().models.get(name)
         if self._is_closed or model is None or not model.is_measured:
             return False
+        # A prefill group's backend does not count, since it runs a command of its own.
         own = (
             tenancy.model
             for tenancy in self._tenancies.values()
             if tenancy.model.name == name and tenancy.base in tenancy.model.deployments
-        )  # which leaves out its prefill groups
+        )
         return not any(_same_commands(running, model) for running in own)
 
     async def _size_for_request(self, name: str) -> None:

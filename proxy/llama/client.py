@@ -170,7 +170,7 @@ def is_own_shortage(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-# For work that must not take a moment's lack of descriptors for a backend's or a file's fault.
+# Retries a call while the proxy has no file descriptor left, so that no backend or file is blamed.
 retry_at_shortage = retry(
     retry=retry_if_exception(lambda error: is_own_shortage(error.__cause__ or error)),
     wait=wait_fixed(0.1),
